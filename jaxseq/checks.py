@@ -1,0 +1,203 @@
+"""Checks of shapes, dtypes and lengths, with errors that name the cause.
+
+Shapes are known at trace time, so a wrong one always raises. Lengths are data: wrong ones raise
+when they are concrete, and when they are traced they turn results to NaN, unless `checked` asks
+for an error.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+Lengths: TypeAlias = Sequence[int] | np.ndarray | jax.Array
+"""What callers may pass as lengths."""
+
+HostOrDevice: TypeAlias = Any
+"""A NumPy or JAX array. Host data stays in NumPy, where it is still concrete under jit."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Part of jit's cache key, so a function traced without checks is traced again with them.
+_raising = jax.make_user_context(default_value=False)
+
+_KIND_NAMES = {jnp.floating: "floating-point", jnp.integer: "integer", jnp.bool_: "boolean"}
+
+
+class LengthError(ValueError):
+    """Lengths do not describe the values they came with."""
+
+
+class Axes:
+    """Checks arrays against named axes. The first array to use a name fixes its size."""
+
+    def __init__(self, caller: str, **sizes: int) -> None:
+        self.caller = caller
+        self._sizes = sizes
+        self._sources: dict[str, str] = {}
+
+    def __getitem__(self, axis: str) -> int:
+        return self._sizes[axis]
+
+    def bind(self, axis: str, size: int, source: str) -> None:
+        """Fixes the size of `axis`, which the argument `source` has and must agree on."""
+        if axis not in self._sizes:
+            self._sizes[axis], self._sources[axis] = size, source
+        elif self._sizes[axis] != size:
+            raise ValueError(
+                f"{self.caller}: `{source}` must have {axis}={self._sizes[axis]}, got {size}"
+                f"{self._origin([axis])}."
+            )
+
+    def check(self, name: str, array: Any, axes: str, kind: Any = jnp.floating) -> None:
+        """Raises unless `array` has exactly these axes (a final `...` allows more) and kind."""
+        if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+            raise TypeError(
+                f"{self.caller}: `{name}` must be an array [{', '.join(axes.split())}], "
+                f"got {type(array).__name__}."
+            )
+        names = axes.removesuffix("...").split()
+        shape = array.shape[: len(names)] if axes.endswith("...") else array.shape
+        sizes = list(zip(names, shape, strict=False))
+        wrong = [axis for axis, size in sizes if self._sizes.get(axis, size) != size]
+        if wrong or len(shape) != len(names):
+            expected = (f"{a}={self._sizes[a]}" if a in self._sizes else a for a in axes.split())
+            raise ValueError(
+                f"{self.caller}: `{name}` must be [{', '.join(expected)}], got {array.shape}"
+                f"{self._origin(wrong)}."
+            )
+        if kind is not None and not jnp.issubdtype(array.dtype, kind):
+            raise TypeError(
+                f"{self.caller}: `{name}` must be {_KIND_NAMES[kind]}, got {array.dtype}."
+            )
+        for axis, size in sizes:
+            self.bind(axis, size, name)
+
+    def _origin(self, axes: list[str]) -> str:
+        return "".join(f"; {a} comes from `{self._sources[a]}`" for a in axes if a in self._sources)
+
+
+def check_choice(caller: str, name: str, value: object, choices: Collection[object]) -> None:
+    """Raises unless `value` is one of `choices`."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{caller}: `{name}` must be one of {listed}, got {value!r}.")
+
+
+def check_type(caller: str, name: str, value: object, kind: type) -> None:
+    """Raises unless `value` is an instance of `kind`."""
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"{caller}: `{name}` must be of type {kind.__name__}, got {type(value).__name__}."
+        )
+
+
+def check_sizes(caller: str, minimum: int = 1, **sizes: object) -> None:
+    """Raises unless each size is a static integer of at least `minimum`."""
+    for name, size in sizes.items():
+        if jax.export.is_symbolic_dim(size):
+            continue
+        if isinstance(size, bool) or not isinstance(size, int | np.integer):
+            raise TypeError(f"{caller}: `{name}` must be a static integer, got {size!r}.")
+        if size < minimum:
+            raise ValueError(f"{caller}: `{name}` must be at least {minimum}, got {size}.")
+
+
+def check_rate(caller: str, name: str, rate: float) -> None:
+    """Raises unless `rate` is a probability."""
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{caller}: `{name}` must be between 0 and 1, got {rate}.")
+
+
+def is_traced(*trees: object) -> bool:
+    """Whether any value in `trees` is unknown until the program runs."""
+    return any(
+        isinstance(leaf, jax.core.Tracer) or jax.export.is_symbolic_dim(leaf)
+        for leaf in jax.tree.leaves(trees)
+    )
+
+
+def numpy_for(*trees: object) -> Any:
+    """NumPy if all of `trees` is on the host, where it needs no compiling; else `jax.numpy`."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
+    return jnp if on_device or is_traced(trees) else np
+
+
+def as_array(values: Any) -> HostOrDevice:
+    """Returns an array, leaving host data on the host and device data on the device."""
+    if isinstance(values, jax.Array):
+        return values
+    return jnp.asarray(values) if is_traced(values) else np.asarray(values)
+
+
+def require(holds: HostOrDevice, message: str, **found: Any) -> HostOrDevice:
+    """Raises `LengthError` if `holds` is known to be false; otherwise returns it.
+
+    `message` is formatted with `found`. The caller must act on a traced result.
+    """
+    if not is_traced(holds):
+        if not holds:
+            raise LengthError(message.format(**found))
+    elif _raising.value:
+        checkify.check(holds, message, **{key: jnp.asarray(n) for key, n in found.items()})
+    return holds
+
+
+def invalidate(lengths: HostOrDevice, valid: HostOrDevice) -> HostOrDevice:
+    """Marks lengths that failed a traced `require` with -1, which every operation notices."""
+    return jnp.where(valid, lengths, -1) if is_traced(valid) else lengths
+
+
+def as_integers(axes: Axes, name: str, integers: Lengths, shape: str) -> HostOrDevice:
+    """Returns `integers` as an array of the given axes, in NumPy unless they are traced."""
+    array = jnp.asarray(integers) if is_traced(integers) else np.asarray(integers)
+    if array.size == 0 and not is_traced(array.shape):  # An empty list has no dtype of its own.
+        array = np.zeros(array.shape, np.int32)
+    axes.check(name, array, shape, jnp.integer)
+    return array
+
+
+def as_lengths(
+    axes: Axes, name: str, lengths: Lengths, *, at_most: int | None = None, shape: str = "batch"
+) -> HostOrDevice:
+    """Returns `lengths` as int32, after checking their count and range."""
+    given = as_integers(axes, name, lengths, shape)
+    where = f"{axes.caller}: `{name}`"
+    shortest, longest = given.min(initial=0), given.max(initial=0)
+    valid = require(shortest >= 0, where + " must not be negative, got {n}.", n=shortest)
+    limit = np.iinfo(np.int32).max if at_most is None else at_most
+    if is_traced(limit):
+        limit = jnp.asarray(limit)
+    if is_traced(limit) or limit < np.iinfo(given.dtype).max:
+        message = where + " must be at most {limit}, got {n}."
+        valid &= require(longest <= limit, message, limit=limit, n=longest)
+    return invalidate(given.astype(np.int32), valid)
+
+
+def checked(fn: Callable[P, T]) -> Callable[P, T]:
+    """Makes `fn` raise `LengthError` on bad traced lengths, where it would return NaN.
+
+    Apply it outside `jax.jit`: the error is raised on the host once `fn` has run.
+
+    Example:
+        >>> pad = jax.jit(lambda n: jaxseq.Ragged(jnp.ones(3), n).to_padded(3))
+        >>> jaxseq.checked(pad)(jnp.array([2, 2]))
+        Traceback (most recent call last):
+        jaxseq.checks.LengthError: Ragged: `lengths` sum to 4, but there are 3 rows...
+    """
+    reporting = checkify.checkify(fn)
+
+    @functools.wraps(fn)
+    def raising(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _raising(True):
+            error, result = reporting(*args, **kwargs)
+        if message := error.get():
+            raise LengthError(message.removesuffix(" (`check` failed)"))
+        return result
+
+    return raising

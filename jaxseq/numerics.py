@@ -1,0 +1,98 @@
+"""Arithmetic that layers share, and the precision it runs in."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxseq.loops import vary_like
+
+T = TypeVar("T")
+
+
+def wide_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype of sums, recurrent state and softmax: never narrower than float32."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def compute_dtype(dtype: DTypeLike | None, *trees: Any) -> jnp.dtype:
+    """`dtype` if given, otherwise the common dtype of the inputs and weights, as in Flax."""
+    if dtype is None:
+        return jnp.result_type(*jax.tree.leaves(trees))
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"`dtype` must be floating-point, got {jnp.dtype(dtype)}.")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def cast(tree: T, dtype: DTypeLike) -> T:
+    """Casts every leaf."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+def product(x: Float[Array, "rows inner"], kernel: Float[Array, "inner outer"]) -> Array:
+    """`x @ kernel`, multiplied in the kernel's dtype and summed in at least float32."""
+    return _product(*vary_like((x.astype(kernel.dtype), kernel), (x, kernel)))
+
+
+@jax.custom_jvp
+def _product(x: Array, kernel: Array) -> Array:
+    return jnp.dot(x, kernel, preferred_element_type=wide_dtype(kernel.dtype))
+
+
+@partial(_product.defjvp, symbolic_zeros=True)
+def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (x, kernel), (x_dot, kernel_dot) = primals, tangents
+    y, terms = _product(x, kernel), []
+    if not isinstance(x_dot, SymbolicZero):
+        terms.append(jnp.dot(x_dot, kernel, preferred_element_type=y.dtype))
+    if not isinstance(kernel_dot, SymbolicZero):
+        # The kernel's gradient is then a product of untransposed operands, which CPUs run faster.
+        columns = lax.platform_dependent(x.T, cpu=lax.optimization_barrier, default=lambda x: x)
+        terms.append(jnp.einsum("ir,io->ro", columns, kernel_dot, preferred_element_type=y.dtype))
+    return y, reduce(jnp.add, terms)
+
+
+def add_bias(x: Array, bias: Array | None) -> Array:
+    """Adds `bias`, if there is one, along the last axis."""
+    return x if bias is None else x + jnp.broadcast_to(bias.astype(x.dtype), x.shape)
+
+
+def sigmoid(x: Array) -> Array:
+    """The logistic function through `tanh`, which XLA evaluates faster than `exp` and a quotient."""
+    return 0.5 * jnp.tanh(0.5 * x) + 0.5
+
+
+def symmetric_uniform(bound: float) -> Initializer:
+    """An initializer that draws from `U(-bound, bound)`."""
+
+    def init(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return init
+
+
+def add_trees(first: T, second: T) -> T:
+    """Adds leaf to leaf."""
+    return jax.tree.map(jnp.add, first, second)
+
+
+def stack_trees(trees: Sequence[T]) -> T:
+    """Stacks matching leaves along a new first axis."""
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def index_tree(tree: T, index: Any) -> T:
+    """Indexes every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def zeros_like(tree: T, dtype: Callable[[Any], Any] = lambda dtype: dtype) -> T:
+    """Zeros with the shape of every leaf."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf.dtype)), tree)

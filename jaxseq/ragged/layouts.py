@@ -1,0 +1,55 @@
+"""Moves rows between the flat layout and the others. Callers have checked the arguments."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxseq.ragged.segments import (
+    Segments,
+    arange,
+    merge_axes,
+    poison,
+    put_rows,
+    select_rows,
+    take_rows,
+)
+
+
+@partial(jax.jit, static_argnames="capacity")
+def gather_spans(
+    values: Array, starts: Int[Array, " batch"], lengths: Int[Array, " batch"], capacity: int
+) -> Array:
+    """Lays each `values[start : start + length]` end to end in `capacity` rows."""
+    segments = Segments.of(lengths, capacity)
+    rows = segments.spread(starts) + segments.positions
+    return poison(take_rows(values, rows, segments.live), segments.valid)
+
+
+@partial(jax.jit, static_argnames="capacity")
+def unpad(padded: Array, lengths: Int[Array, " batch"], capacity: int) -> Array:
+    """`[batch, time, ...]` to `[capacity, ...]`."""
+    batch, time = padded.shape[:2]
+    return gather_spans(merge_axes(padded), arange(batch) * time, lengths, capacity)
+
+
+@partial(jax.jit, static_argnames="time")
+def pad(values: Array, lengths: Int[Array, " batch"], time: int, fill_value: Any = None) -> Array:
+    """`[rows, ...]` to `[batch, time, ...]`, filled with zeros unless told otherwise."""
+    segments = Segments.of(lengths, values.shape[0])
+    steps = arange(time)[None, :]
+    keep = steps < segments.lengths[:, None]
+    padded = take_rows(values, segments.starts[:, None] + steps, keep)
+    if fill_value is not None:
+        padded = select_rows(keep, padded, fill_value)
+    return poison(padded, segments.valid)
+
+
+@partial(jax.jit, static_argnames="capacity")
+def compact(values: Array, keep: Bool[Array, " rows"], capacity: int) -> Array:
+    """Moves the rows to keep to the front of `capacity` rows, in order."""
+    targets = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, -1)
+    sources = put_rows(jnp.full(capacity, -1, jnp.int32), targets, arange(keep.shape[0]))
+    return poison(take_rows(values, sources), keep.sum() <= capacity)

@@ -1,0 +1,128 @@
+"""The index arithmetic that every operation on flat rows shares."""
+
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+T = TypeVar("T")
+
+
+class Segments(NamedTuple):
+    """Where each sequence lies in a buffer of rows.
+
+    Bad lengths are replaced by an even split of the whole buffer. An operation can therefore
+    index without fear, and `poison` on its result sends NaN back through every row and weight.
+    """
+
+    valid: Bool[Array, ""]
+    lengths: Int[Array, " batch"]
+    starts: Int[Array, " batch"]
+    ids: Int[Array, " rows"]
+    """The sequence that each row belongs to; `batch` for spare rows."""
+    positions: Int[Array, " rows"]
+    """Each row's place within its sequence."""
+
+    @staticmethod
+    @partial(jax.jit, static_argnums=1)
+    def of(lengths: Int[Array, " batch"], rows: int) -> "Segments":
+        """Lays sequences of these lengths end to end in a buffer of `rows` rows."""
+        batch = lengths.shape[0]
+        valid = fits(lengths, rows)
+        share, extra = jnp.divmod(jnp.int32(rows), jnp.maximum(jnp.int32(batch), 1))
+        lengths = jnp.where(valid, lengths, share + (arange(batch) < extra))
+        offsets = offsets_of(lengths)
+        ids = jnp.cumsum(jnp.zeros(rows, jnp.int32).at[offsets[1:]].add(1, mode="drop"))
+        return Segments(valid, lengths, offsets[:-1], ids, arange(rows) - offsets[ids])
+
+    @property
+    def live(self) -> Bool[Array, " rows"]:
+        """Which rows hold a token."""
+        return self.ids < self.lengths.shape[0]
+
+    @property
+    def total(self) -> Int[Array, ""]:
+        """The number of tokens."""
+        return self.lengths.sum(dtype=jnp.int32)
+
+    @property
+    def remaining(self) -> Int[Array, " rows"]:
+        """How many tokens of its sequence follow each row. Negative for spare rows."""
+        return self.spread(self.lengths) - 1 - self.positions
+
+    @property
+    def mirrored(self) -> Int[Array, " rows"]:
+        """For each row, the one as far from the other end of its sequence. Spare rows stay."""
+        shift = self.remaining - self.positions
+        return arange(self.ids.shape[0]) + jnp.where(self.live, shift, 0)
+
+    def spread(self, per_sequence: Array) -> Array:
+        """Repeats one value per sequence over its rows. Spare rows get zero."""
+        return take_rows(per_sequence, self.ids)
+
+
+def arange(size: int) -> Int[Array, " size"]:
+    """Indices are int32, with or without 64-bit mode."""
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def offsets_of(lengths: Int[Array, " batch"]) -> Int[Array, " batch+1"]:
+    """Where each sequence starts, and where the last one ends."""
+    return jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
+
+
+def fits(lengths: Int[Array, " batch"], rows: int) -> Bool[Array, ""]:
+    """Whether no length is negative and together they fit in `rows`."""
+    ends = jnp.cumsum(lengths, dtype=jnp.int32)  # The first to overflow is negative.
+    return jnp.all((lengths >= 0) & (ends >= 0) & (ends <= rows))
+
+
+def take_rows(values: Array, rows: Array, keep: Array | None = None) -> Array:
+    """Gathers `values[rows]`, with zeros where `rows` is out of range or `keep` is false."""
+    if values.shape[0] == 0:
+        return jnp.zeros((*rows.shape, *values.shape[1:]), values.dtype)
+    if keep is not None:
+        rows = jnp.where(keep, rows, -1)
+    zero = np.zeros((), values.dtype).item()
+    return (
+        jnp.asarray(values).at[rows].get(mode="fill", fill_value=zero, wrap_negative_indices=False)
+    )
+
+
+def peek_rows(values: Array, rows: Array) -> Array:
+    """Gathers `values[rows]` where the caller ignores what rows out of range give."""
+    if values.shape[0] == 0:
+        return take_rows(values, rows)
+    return jnp.asarray(values).at[rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def put_rows(buffer: Array, rows: Array, values: Array) -> Array:
+    """Sets `buffer[rows]`, skipping rows that are out of range."""
+    if buffer.shape[0] == 0:
+        return buffer
+    return buffer.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def select_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
+    """`jnp.where` with a mask over the leading axes. The result keeps the dtype of `values`."""
+    mask = jnp.expand_dims(keep, tuple(range(keep.ndim, values.ndim)))
+    return jnp.where(mask, values, jnp.asarray(otherwise, values.dtype))
+
+
+def merge_axes(values: Array) -> Array:
+    """Joins the first two axes into one."""
+    return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+
+
+def poison(tree: T, valid: Bool[Array, ""]) -> T:
+    """Turns float leaves to NaN unless `valid`: by a product, so that gradients turn too."""
+
+    def scale(leaf: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(scale, tree)

@@ -1,0 +1,215 @@
+"""Elman, LSTM and GRU cells, with PyTorch's mathematics and gate order."""
+
+import dataclasses
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxseq.checks import Axes, check_choice, check_sizes, check_type
+from jaxseq.numerics import add_bias, cast, compute_dtype, product, sigmoid, symmetric_uniform, wide_dtype
+
+Activation: TypeAlias = Literal["tanh", "relu"]
+_ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
+
+
+class LSTMState(NamedTuple):
+    """The output `h` and the memory `c` of an LSTM, each `[..., batch, width]`."""
+
+    h: Array
+    c: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class CellParams:
+    """What the built-in cells share. Each is a `StagedCell`, which the engine runs fastest."""
+
+    input_kernel: Float[Array, "features gates"]
+    recurrent_kernel: Float[Array, "output gates"]
+    bias: Float[Array, " gates"] | None
+
+    num_gates: ClassVar[int]
+
+    @property
+    def in_features(self) -> int:
+        return self.input_kernel.shape[0]
+
+    @property
+    def hidden_features(self) -> int:
+        return self.input_kernel.shape[1] // self.num_gates
+
+    @property
+    def out_features(self) -> int:
+        return self.recurrent_kernel.shape[0]
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Any:
+        """Returns the state at the start of a sequence, with the leading axes `batch`."""
+        dtype = wide_dtype(self.input_kernel.dtype if dtype is None else dtype)
+        return jnp.zeros((*batch, self.hidden_features), dtype)
+
+    def axes(self, caller: str, name: str) -> Axes:
+        """Checks that the weights agree with one another, and returns the widths they fix."""
+        axes = Axes(caller)
+        axes.check(f"{name}.input_kernel", self.input_kernel, "features gates")
+        axes.bind("gates", self.num_gates * self.hidden_features, f"{name}.input_kernel")
+        axes.bind("hidden", self.hidden_features, f"{name}.input_kernel")
+        for field, shape in self._shapes().items():
+            if (weight := getattr(self, field)) is not None:
+                axes.check(f"{name}.{field}", weight, shape)
+        return Axes(
+            caller, features=self.in_features, hidden=self.hidden_features, output=self.out_features
+        )
+
+    def _shapes(self) -> dict[str, str]:
+        return {"recurrent_kernel": "hidden gates", "bias": "gates"}
+
+    def as_state(self, axes: Axes, name: str, state: Any, batch: str, dtype: DTypeLike) -> Any:
+        """Checks `state`, whose leading axes are named by `batch`, and widens it for `dtype`."""
+        return _as_state_array(axes, name, state, f"{batch} hidden", dtype)
+
+    def project(self, x: Array) -> Any:
+        return add_bias(product(x, self.input_kernel), self.bias)
+
+    def mix(self, state: Any, projected: Any) -> Any:
+        return projected + product(state, self.recurrent_kernel)
+
+    def activate(self, state: Any, gates: Any) -> tuple[Any, Array]:
+        raise NotImplementedError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RNNParams(CellParams):
+    """Weights of an Elman cell: kernels `[features, hidden]`, `[hidden, hidden]` and a bias."""
+
+    activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
+
+    num_gates = 1
+
+    def activate(self, state: Array, gates: Array) -> tuple[Array, Array]:
+        h = _ACTIVATIONS[self.activation](gates)
+        return h, h.astype(self.input_kernel.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LSTMParams(CellParams):
+    """Weights of an LSTM cell. The `4 * hidden` gates are input, forget, candidate and output."""
+
+    projection_kernel: Float[Array, "hidden output"] | None = None
+
+    num_gates = 4
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> LSTMState:
+        c = super().zero_state(*batch, dtype=dtype)
+        return LSTMState(jnp.zeros((*batch, self.out_features), c.dtype), c)
+
+    def _shapes(self) -> dict[str, str]:
+        if self.projection_kernel is None:
+            return super()._shapes()
+        projected = {"recurrent_kernel": "output gates", "projection_kernel": "hidden output"}
+        return super()._shapes() | projected
+
+    def as_state(self, axes: Axes, name: str, state: Any, batch: str, dtype: DTypeLike) -> Any:
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise TypeError(
+                f"{axes.caller}: `{name}` must be an LSTMState(h, c), got {type(state).__name__}."
+            )
+        width = "hidden" if self.projection_kernel is None else "output"
+        return LSTMState(
+            _as_state_array(axes, f"{name}.h", state[0], f"{batch} {width}", dtype),
+            _as_state_array(axes, f"{name}.c", state[1], f"{batch} hidden", dtype),
+        )
+
+    def mix(self, state: LSTMState, projected: Array) -> Array:
+        return super().mix(state.h, projected)
+
+    def activate(self, state: LSTMState, gates: Array) -> tuple[LSTMState, Array]:
+        admit, forget, candidate, emit = jnp.split(gates, 4, axis=-1)
+        c = sigmoid(forget) * state.c + sigmoid(admit) * jnp.tanh(candidate)
+        h = sigmoid(emit) * jnp.tanh(c)
+        if self.projection_kernel is not None:
+            h = product(h, self.projection_kernel)
+        return LSTMState(h, c), h.astype(self.input_kernel.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GRUParams(CellParams):
+    """Weights of a GRU cell. The `3 * hidden` gates are reset, update and candidate.
+
+    `candidate_bias` is PyTorch's `b_hn`, which the reset gate scales with the recurrent product.
+    """
+
+    candidate_bias: Float[Array, " hidden"] | None = None
+
+    num_gates = 3
+
+    def _shapes(self) -> dict[str, str]:
+        return super()._shapes() | {"candidate_bias": "hidden"}
+
+    def mix(self, state: Array, projected: Array) -> tuple[Array, Array, Array]:
+        at = 2 * self.hidden_features
+        recalled = product(state, self.recurrent_kernel)
+        return (
+            projected[:, :at] + recalled[:, :at],
+            projected[:, at:],
+            add_bias(recalled[:, at:], self.candidate_bias),
+        )
+
+    def activate(self, state: Array, gates: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        switches, seen, recalled = gates
+        reset, update = jnp.split(switches, 2, axis=-1)
+        candidate = jnp.tanh(seen + sigmoid(reset) * recalled)
+        h = candidate + sigmoid(update) * (state - candidate)
+        return h, h.astype(self.input_kernel.dtype)
+
+
+def rnn_cell(
+    params: RNNParams, state: Float[Array, "batch hidden"], x: Float[Array, "batch features"]
+) -> tuple[Float[Array, "batch hidden"], Float[Array, "batch hidden"]]:
+    """Advances an Elman cell by `x` `[batch, features]` and returns `(state, output)`."""
+    return _step("rnn_cell", RNNParams, params, state, x)
+
+
+def lstm_cell(
+    params: LSTMParams, state: LSTMState, x: Float[Array, "batch features"]
+) -> tuple[LSTMState, Float[Array, "batch output"]]:
+    """Advances an LSTM cell by `x` `[batch, features]` and returns `(state, output)`.
+
+    Example:
+        >>> params = jaxseq.init_lstm_cell(jax.random.key(0), 5, 7)
+        >>> state, y = jaxseq.lstm_cell(params, params.zero_state(3), jnp.ones((3, 5)))
+        >>> state.c.shape, y.shape
+        ((3, 7), (3, 7))
+    """
+    return _step("lstm_cell", LSTMParams, params, state, x)
+
+
+def gru_cell(
+    params: GRUParams, state: Float[Array, "batch hidden"], x: Float[Array, "batch features"]
+) -> tuple[Float[Array, "batch hidden"], Float[Array, "batch hidden"]]:
+    """Advances a GRU cell by `x` `[batch, features]` and returns `(state, output)`."""
+    return _step("gru_cell", GRUParams, params, state, x)
+
+
+BUILT_IN_CELLS = {rnn_cell: RNNParams, lstm_cell: LSTMParams, gru_cell: GRUParams}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _step(caller: str, kind: type[CellParams], params: CellParams, state: Any, x: Array) -> Any:
+    check_type(caller, "params", params, kind)
+    axes = params.axes(caller, "params")
+    axes.check("x", x, "batch features")
+    dtype = compute_dtype(None, params, x)
+    state, params = params.as_state(axes, "state", state, "batch", dtype), cast(params, dtype)
+    return params.activate(state, params.mix(state, params.project(x)))
+
+
+def _as_state_array(axes: Axes, name: str, state: Any, shape: str, dtype: DTypeLike) -> Array:
+    axes.check(name, state, shape)
+    return jnp.asarray(state, wide_dtype(dtype))

@@ -1,0 +1,90 @@
+"""The order in which the engine visits tokens, and the sizes it works in.
+
+Sequences are packed end to end into a few *lanes* of nearly equal load. One step advances every
+lane by a token, so its width never changes and few of its slots are idle. Steps are grouped in
+*chunks*, whose input and weight products are done in one piece while they are in cache.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxseq.loops import count_blocks, known, power_of_two, vary_like
+from jaxseq.ragged.segments import Segments, arange, offsets_of, peek_rows, put_rows
+
+
+class Plan(NamedTuple):
+    """The static sizes of a chunk."""
+
+    lanes: int
+    steps: int
+    unrolled: bool
+
+
+def make_plan(batch: int, rows: int, weights: int, *, even: bool, wide: bool) -> Plan:
+    """Sizes chunks for a cell with this many `weights`. `even` says all lengths are equal."""
+    mean_length = count_blocks(known(rows, 4096), known(batch, 64))
+    if wide:  # Every trip of a loop with a traced count waits for the host, so make few.
+        return Plan(batch, power_of_two(mean_length, 1, 16), unrolled=True)
+    batch, rows = known(batch, 64), known(rows, 4096)
+    # The longest sequence bounds the number of steps, and is typically a few times the mean.
+    lanes = batch if even or batch <= 4 else power_of_two(batch / 6, 4, 512)
+    # Products of up to 16 rows run at one core's peak while the weights stay in its cache, and it
+    # takes about 128 rows to gain from a second core.
+    if 16 < lanes < 128 and weights <= 2**20:
+        lanes = count_blocks(lanes, count_blocks(lanes, 16))
+    return Plan(lanes, min(count_blocks(256, lanes), count_blocks(rows, lanes)), unrolled=False)
+
+
+class Chunk(NamedTuple):
+    """What each lane does at each step. Idle slots repeat row 0, whose values are safe to use."""
+
+    rows: Int[Array, "steps lanes"]
+    ids: Int[Array, "steps lanes"]
+    live: Bool[Array, "steps lanes"]
+    first: Bool[Array, "steps lanes"]
+    last: Bool[Array, "steps lanes"]
+    busy_steps: Int[Array, ""]
+
+
+class Schedule(NamedTuple):
+    """A batch's tokens, lane after lane."""
+
+    segments: Segments
+    loads: Int[Array, " lanes"]
+    starts: Int[Array, " lanes"]
+    rows: Int[Array, " rows"]
+
+    @classmethod
+    def of(cls, segments: Segments, lanes: int) -> "Schedule":
+        """Gives each sequence, longest first, to the lane with the least load so far."""
+        lengths, rows = segments.lengths, arange(segments.ids.shape[0])
+        if lanes == lengths.shape[0]:
+            return cls(segments, lengths, segments.starts, rows)
+
+        def place(loads: Array, length: Array) -> tuple[Array, tuple[Array, Array]]:
+            lane = jnp.argmin(loads)
+            return jnp.where(arange(lanes) == lane, loads + length, loads), (lane, loads.min())
+
+        order = jnp.argsort(-lengths)
+        empty = vary_like(jnp.zeros(lanes, jnp.int32), lengths)
+        loads, (lane, step) = lax.scan(place, empty, lengths[order])
+        starts = offsets_of(loads)[:-1]
+        places = segments.spread(put_rows(lengths, order, starts[lane] + step)) + segments.positions
+        return cls(segments, loads, starts, put_rows(rows, jnp.where(segments.live, places, -1), rows))
+
+    def count_chunks(self, steps: int) -> Int[Array, ""]:
+        """How many chunks of `steps` steps hold a token."""
+        return count_blocks(self.loads.max(), steps)
+
+    def chunk(self, index: Array, steps: int) -> Chunk:
+        """The chunk at `index`."""
+        times = index * steps + arange(steps)[:, None]
+        live = times < self.loads[None, :]
+        rows = jnp.where(live, peek_rows(self.rows, self.starts[None, :] + times), 0)
+        ids, positions = (peek_rows(a, rows) for a in (self.segments.ids, self.segments.positions))
+        last = live & (positions == peek_rows(self.segments.lengths, ids) - 1)
+        busy_steps = jnp.clip(self.loads.max() - index * steps, 0, steps)
+        return Chunk(rows, ids, live, positions == 0, last, busy_steps)
