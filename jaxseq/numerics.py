@@ -96,3 +96,8 @@ def index_tree(tree: T, index: Any) -> T:
 def zeros_like(tree: T, dtype: Callable[[Any], Any] = lambda dtype: dtype) -> T:
     """Zeros with the shape of every leaf."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf.dtype)), tree)
+
+
+def cast_like(tree: T, other: Any) -> T:
+    """Casts every leaf to the dtype of its counterpart."""
+    return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), tree, other)

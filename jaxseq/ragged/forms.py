@@ -4,6 +4,7 @@
 conversions run inside the layer's own `jit`.
 """
 
+import abc
 import dataclasses
 from typing import Any, TypeAlias
 
@@ -11,18 +12,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, Lengths, as_lengths
+from jaxseq.checks import Axes, HostOrDevice, Lengths, as_lengths, numpy_for
 from jaxseq.kernels import exporter
 from jaxseq.ragged import layouts
 from jaxseq.ragged.core import Ragged, segments_of
-from jaxseq.ragged.packed import PackedSequence, check_packed, repack, unpack
+from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, poison
 
 Sequences: TypeAlias = Any
 """A `Ragged`, a `PackedSequence`, or a padded array."""
 
 
-class Form:
+class Form(abc.ABC):
     """A batch as the caller gave it."""
 
     @property
@@ -40,13 +41,24 @@ class Form:
         """A static bound on the lengths, where the form has one."""
         return None
 
+    @property
+    @abc.abstractmethod
+    def lengths(self) -> HostOrDevice:
+        """The length of each sequence, on the host if that is where the caller had them."""
+
+    @abc.abstractmethod
     def open(self) -> tuple[Array, Segments]:
         """Returns the tokens `[rows, ...]` and where the sequences lie among them."""
-        raise NotImplementedError
 
-    def close(self, values: Array, segments: Segments) -> Sequences:
-        """Returns `values`, whose spare rows are zero, in this form: NaN if lengths were bad."""
-        raise NotImplementedError
+    def close(self, values: Array, segments: Segments, valid: Any = True) -> Sequences:
+        """Returns `values`, whose spare rows are zero, in this form.
+
+        The result is NaN if the lengths were bad, or if anything else was not `valid`.
+        """
+        return self._restore(values, segments, segments.valid & valid)
+
+    @abc.abstractmethod
+    def _restore(self, values: Array, segments: Segments, valid: Array) -> Sequences: ...
 
 
 @jax.tree_util.register_dataclass
@@ -54,11 +66,15 @@ class Form:
 class RaggedForm(Form):
     x: Ragged
 
+    @property
+    def lengths(self) -> HostOrDevice:
+        return self.x.innermost.lengths
+
     def open(self) -> tuple[Array, Segments]:
         return self.x.flat_values, segments_of(self.x.innermost)
 
-    def close(self, values: Array, segments: Segments) -> Ragged:
-        return self.x.with_flat_values(poison(values, segments.valid))
+    def _restore(self, values: Array, segments: Segments, valid: Array) -> Ragged:
+        return self.x.with_flat_values(poison(values, valid))
 
 
 @jax.tree_util.register_dataclass
@@ -70,45 +86,54 @@ class PackedForm(Form):
     def max_length(self) -> int:
         return self.x.batch_sizes.shape[0]
 
+    @property
+    def lengths(self) -> HostOrDevice:
+        return packed_lengths(self.x)
+
     def open(self) -> tuple[Array, Segments]:
         return RaggedForm(unpack(self.x)).open()
 
-    def close(self, values: Array, segments: Segments) -> PackedSequence:
-        return self.x._replace(data=poison(repack(self.x, segments, values), segments.valid))
+    def _restore(self, values: Array, segments: Segments, valid: Array) -> PackedSequence:
+        return self.x._replace(data=poison(repack(self.x, segments, values), valid))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PaddedForm(Form):
     x: Array
-    lengths: Array | None
+    given_lengths: Array | None
     batch_first: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def even(self) -> bool:
-        return self.lengths is None
+        return self.given_lengths is None
 
     @property
     def max_length(self) -> int:
         return self.x.shape[1 if self.batch_first else 0]
 
-    def open(self) -> tuple[Array, Segments]:
-        padded = self._swap(self.x)
-        batch, time = padded.shape[:2]
-        if self.lengths is None:
-            return merge_axes(padded), Segments.of(jnp.full(batch, time, jnp.int32), batch * time)
-        rows = batch * time
-        if exporter.value is not None:
-            rows = exporter.value.size(jnp.maximum(self.lengths, 0).sum() + 1)
-        return layouts.unpad(padded, self.lengths, rows), Segments.of(self.lengths, rows)
+    @property
+    def lengths(self) -> HostOrDevice:
+        if self.given_lengths is not None:
+            return self.given_lengths
+        batch = self.x.shape[0 if self.batch_first else 1]
+        return numpy_for(batch, self.max_length).full(batch, self.max_length, jnp.int32)
 
-    def close(self, values: Array, segments: Segments) -> Array:
-        values = poison(values, segments.valid)
-        if self.lengths is None:
-            shape = (segments.lengths.shape[0], self.max_length, *values.shape[1:])
-            return self._swap(values.reshape(shape))
-        lengths = jnp.where(segments.valid, segments.lengths, -1)
-        return self._swap(layouts.pad(values, lengths, self.max_length))
+    def open(self) -> tuple[Array, Segments]:
+        padded, lengths = self._swap(self.x), self.lengths
+        rows = padded.shape[0] * padded.shape[1]
+        if self.even:
+            return merge_axes(padded), Segments.of(lengths, rows)
+        if exporter.value is not None:
+            rows = exporter.value.size(jnp.maximum(lengths, 0).sum() + 1)
+        return layouts.unpad(padded, lengths, rows), Segments.of(lengths, rows)
+
+    def _restore(self, values: Array, segments: Segments, valid: Array) -> Array:
+        if not self.even:
+            lengths = jnp.where(valid, segments.lengths, -1)
+            return self._swap(layouts.pad(values, lengths, self.max_length))
+        shape = (segments.lengths.shape[0], self.max_length, *values.shape[1:])
+        return self._swap(poison(values, valid).reshape(shape))
 
     def _swap(self, array: Array) -> Array:
         return array if self.batch_first else array.swapaxes(0, 1)

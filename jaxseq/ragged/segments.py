@@ -106,6 +106,13 @@ def put_rows(buffer: Array, rows: Array, values: Array) -> Array:
     return buffer.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
 
+def add_rows(buffer: Array, rows: Array, values: Array) -> Array:
+    """Adds to `buffer[rows]`, skipping rows that are out of range."""
+    if buffer.shape[0] == 0:
+        return buffer
+    return buffer.at[rows].add(values, mode="drop", wrap_negative_indices=False)
+
+
 def select_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
     """`jnp.where` with a mask over the leading axes. The result keeps the dtype of `values`."""
     mask = jnp.expand_dims(keep, tuple(range(keep.ndim, values.ndim)))

@@ -1,0 +1,1 @@
+"""Attention whose cost follows each sequence's own length."""

@@ -1,0 +1,141 @@
+"""Scaled dot-product attention on queries, keys and values that are already split into heads."""
+
+from functools import partial
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxseq.attention.dense import dense_weights
+from jaxseq.attention.kernel import Heads, attend
+from jaxseq.attention.sight import Sight, SightOptions, as_forms, as_sight
+from jaxseq.checks import Axes, Lengths, check_sizes, require
+from jaxseq.kernels import Implementation
+from jaxseq.noise import Noise
+from jaxseq.numerics import cast, compute_dtype
+from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.segments import Segments, arange, poison
+
+_TOKENS = "heads dim", "key_heads dim", "key_heads value_dim"
+
+
+def dot_product_attention(
+    query: Sequences,
+    key: Sequences,
+    value: Sequences,
+    *,
+    lengths: Lengths | None = None,
+    key_lengths: Lengths | None = None,
+    scale: float | None = None,
+    batch_first: bool = True,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    implementation: Implementation = "auto",
+    **sight: Unpack[SightOptions],
+) -> Sequences:
+    """Attends within each sequence, in memory that is linear in the tokens.
+
+    Args:
+        query: A `Ragged` or `PackedSequence` of tokens `[heads, dim]`, or a padded array
+            `[batch, time, heads, dim]`.
+        key: Tokens `[key_heads, dim]`. Consecutive query heads share a key head.
+        value: Tokens `[key_heads, value_dim]`, in the same form as `key`.
+        lengths: For a padded `query`, `[batch]`.
+        key_lengths: For a padded `key` and `value`, `[batch]`.
+        scale: Multiplies the scores. It defaults to `1 / sqrt(dim)`.
+        batch_first: Whether padded arrays have their batch axis before their time axis.
+        dropout_rate: Applies to the attention weights.
+        dropout_key: Needed if `dropout_rate` is not zero.
+        implementation: How to run it; see `Implementation`.
+        **sight: See `SightOptions`.
+
+    Returns:
+        Tokens `[heads, value_dim]` in the form of `query`. A query with no keys gets zero.
+
+    Example:
+        >>> x = jaxseq.Ragged(jnp.arange(3.0).reshape(3, 1, 1), [2, 1])
+        >>> jaxseq.dot_product_attention(x, x, x, scale=0.0).values.ravel().tolist()
+        [0.5, 0.5, 2.0]
+    """
+    axes = Axes("dot_product_attention")
+    forms = as_forms(axes, (query, key, value), lengths, key_lengths, _TOKENS, batch_first)
+    check_heads(axes.caller, axes["heads"], axes["key_heads"])
+    seen = as_sight(axes, forms[0], forms[1] or forms[0], **sight)
+    noise = Noise.of(axes.caller, dropout_rate, dropout_key)
+    return _attend(forms, seen, noise, scale, implementation)
+
+
+def dot_product_attention_weights(
+    query: Sequences,
+    key: Sequences,
+    *,
+    lengths: Lengths | None = None,
+    key_lengths: Lengths | None = None,
+    scale: float | None = None,
+    batch_first: bool = True,
+    **sight: Unpack[SightOptions],
+) -> Float[Array, "batch heads time key_time"]:
+    """Returns the weights of `dot_product_attention`, `[batch, heads, time, key_time]`.
+
+    The inputs are padded arrays or packed sequences, whose shapes give those of the result.
+    """
+    axes, tokens = Axes("dot_product_attention_weights"), (*_TOKENS[:2], None)
+    forms = as_forms(axes, (query, key, None), lengths, key_lengths, tokens, batch_first)
+    check_heads(axes.caller, axes["heads"], axes["key_heads"])
+    return _weights(forms, as_sight(axes, forms[0], forms[1] or forms[0], **sight), scale)
+
+
+def check_heads(caller: str, heads: int, key_heads: int) -> None:
+    """Raises unless the query heads share the key heads evenly."""
+    check_sizes(caller, num_heads=heads, num_key_heads=key_heads)
+    if heads % key_heads:
+        raise ValueError(f"{caller}: {heads} query heads cannot share {key_heads} key heads evenly.")
+
+
+class Opened(NamedTuple):
+    """The flat rows of a query, key and value, and where their sequences lie."""
+
+    rows: tuple[Array, Array, Array]
+    queries: Segments
+    keys: Segments
+    valid: Array
+
+    @classmethod
+    def of(cls, forms: tuple[Form, Form | None, Form | None]) -> "Opened":
+        """Opens the result of `as_forms`."""
+        query, queries = forms[0].open()
+        key, keys = (query, queries) if forms[1] is None else forms[1].open()
+        value, values = (key, keys) if forms[2] is None else forms[2].open()
+        same = require(jnp.all(keys.lengths == values.lengths), "Keys and values differ in length.")
+        valid = queries.valid & keys.valid & values.valid & same
+        return cls((query, key, value), queries, keys, valid)
+
+
+def weights_of(heads: Heads, valid: Array) -> Array:
+    """All the weights, padded to the static bounds on the lengths."""
+    query, key, _, pattern = heads
+    if None in pattern.bounds:
+        raise ValueError("Attention weights are padded, so pad a Ragged first, with `to_padded`.")
+    weights, _ = dense_weights(query, key, pattern, arange(heads.batch), pattern.bounds)
+    return poison(weights.astype(query.dtype), valid)
+
+
+@partial(jax.jit, static_argnums=4)
+def _attend(forms: Any, sight: Sight, noise: Noise, scale: Any, implementation: Any) -> Sequences:
+    opened = Opened.of(forms)
+    y = attend(_heads(opened, sight, noise, scale), implementation)
+    return forms[0].close(y, opened.queries, opened.valid)
+
+
+@jax.jit
+def _weights(forms: Any, sight: Sight, scale: Any) -> Array:
+    opened = Opened.of(forms)
+    return weights_of(_heads(opened, sight, Noise(), scale), opened.valid)
+
+
+def _heads(opened: Opened, sight: Sight, noise: Noise, scale: Any) -> Heads:
+    query, key, value = cast(opened.rows, compute_dtype(None, opened.rows))
+    scaled = query * (query.shape[2] ** -0.5 if scale is None else scale)
+    pattern = sight.pattern(opened.queries, opened.keys, noise)
+    return Heads(scaled.astype(query.dtype), key, value, pattern)

@@ -1,0 +1,136 @@
+"""The door of every attention: checks what the caller says that each query may see."""
+
+import dataclasses
+from typing import Any, TypeAlias, TypedDict
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxseq.attention.tiles import Pattern, Spans
+from jaxseq.checks import Axes, Lengths, check_sizes, numpy_for, require
+from jaxseq.noise import Noise
+from jaxseq.ragged.forms import Form, PaddedForm, Sequences, as_form
+from jaxseq.ragged.segments import Segments
+
+Window: TypeAlias = int | tuple[int | None, int | None] | None
+"""How many positions a query sees before and after its own: one number for both, or a pair."""
+
+
+class SightOptions(TypedDict, total=False):
+    """What each query sees, besides the lengths. All of these apply together.
+
+    Attributes:
+        is_causal: Whether the query at position `i` sees only the keys up to position `i`.
+        window: How many positions it sees before and after its own: a number for both, or a pair.
+        mask: For padded input, boolean `[batch, heads, queries, keys]`, True to keep. Any axis may
+            have size 1, and is then shared.
+        bias: For padded input, floats to add to the scores, shaped like a mask.
+    """
+
+    is_causal: bool
+    window: Window
+    mask: Array | None
+    bias: Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """Checked `SightOptions`, and the static bounds on the query and key lengths."""
+
+    mask: Array | None
+    bias: Array | None
+    window: tuple[int | None, int | None] = dataclasses.field(metadata={"static": True})
+    bounds: tuple[Any, Any] = dataclasses.field(metadata={"static": True})
+
+    def pattern(self, queries: Segments, keys: Any, noise: Noise, offsets: Any = None) -> Pattern:
+        """`keys` is anything with `starts` and `lengths`."""
+        spans = Spans(queries.starts, queries.lengths), Spans(keys.starts, keys.lengths)
+        return Pattern(*spans, offsets, self.mask, self.bias, noise, self.window, self.bounds)
+
+
+def as_sight(
+    axes: Axes,
+    queries: Form,
+    keys: Form | None,
+    prefix: str = "",
+    /,
+    *,
+    is_causal: bool = False,
+    window: Window = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+) -> Sight:
+    """Checks `SightOptions`, whose names have `prefix` for the caller. Cached keys are `None`."""
+    if not isinstance(is_causal, bool):
+        raise TypeError(f"{axes.caller}: `is_causal` must be True or False, got {is_causal!r}.")
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"{axes.caller}: `window` must be a number or a pair, got {window}.")
+    for side in sides:
+        check_sizes(axes.caller, minimum=0, window=0 if side is None else side)
+    bounds = queries.max_length, None if keys is None else keys.max_length
+    for name, dense, kind in (("mask", mask, jnp.bool_), ("bias", bias, jnp.floating)):
+        if dense is None:
+            continue
+        if not (isinstance(queries, PaddedForm) and isinstance(keys, PaddedForm)):
+            raise ValueError(f"{axes.caller}: `{prefix}{name}` needs padded input.")
+        full = {"batch": axes["batch"], "heads": axes["heads"], "queries": bounds[0]}
+        _check_dense(axes.caller, prefix + name, dense, kind, full | {"keys": bounds[1]})
+    return Sight(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds)
+
+
+def as_forms(
+    axes: Axes,
+    inputs: tuple[Sequences, Sequences | None, Sequences | None],
+    lengths: Lengths | None,
+    key_lengths: Lengths | None,
+    tokens: tuple[str, str, str | None],
+    batch_first: bool,
+) -> tuple[Form, Form | None, Form | None]:
+    """Checks a query, key and value. In the result, `None` means the same as the one before.
+
+    `tokens` names the axes of a token of each, or is `None` for a value that goes unused.
+    """
+    query, key, value = inputs
+
+    def check(names: tuple[str, str], x: Sequences, lengths: Any, token: str, time: str) -> Form:
+        return as_form(axes, names, x, lengths, token=token, batch_first=batch_first, time=time)
+
+    queries = check(("query", "lengths"), query, lengths, tokens[0], "time")
+    key = query if key is None else key
+    shared = key is query and key_lengths is None
+    key_lengths = lengths if shared else key_lengths
+    keys = check(("key", "key_lengths"), key, key_lengths, tokens[1], "key_time")
+    if lengths is not None and keys.even and keys.max_length == queries.max_length:
+        raise ValueError(
+            f"{axes.caller}: `key` is padded like `query`, so it is unclear whether `lengths` "
+            "applies to it. Pass `key_lengths` too, or leave `key` out for self-attention."
+        )
+    value, values = key if value is None else value, None
+    if tokens[2] is not None:
+        values = check(("value", "key_lengths"), value, key_lengths, tokens[2], "key_time")
+    if values is not None and value is not key:
+        values = _align(axes, keys, values)
+    return queries, None if shared else keys, None if value is key else values
+
+
+def _align(axes: Axes, keys: Form, values: Form) -> Form:
+    """Checks that there is a value for each key."""
+    if type(values) is not type(keys):
+        raise TypeError(f"{axes.caller}: `key` and `value` must be given in the same form.")
+    if isinstance(keys, PaddedForm):
+        return values
+    axes.bind("key_rows", axes["value_rows"], "value")
+    ours, theirs = keys.lengths, values.lengths
+    same = numpy_for(ours, theirs).all(ours == theirs)
+    require(same, f"{axes.caller}: `key` and `value` must have the same lengths.")
+    return values
+
+
+def _check_dense(caller: str, name: str, dense: Any, kind: Any, full: dict[str, Any]) -> None:
+    shape = getattr(dense, "shape", ())
+    shared = {axis: 1 for axis, size in zip(full, shape, strict=False) if size == 1}
+    sizes = full | shared if len(shape) == len(full) else full
+    Axes(caller, **sizes).check(name, dense, " ".join(full), kind)

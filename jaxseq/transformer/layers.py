@@ -1,0 +1,178 @@
+"""The arithmetic of Transformer layers, on flat rows.
+
+All the token-wise work between one attention and the next is a single `map_tokens`, so a chunk of
+rows goes through projection, residual, norm and MLP while it is in cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jaxtyping import Array
+
+from jaxseq.attention.cache import KVCache, MemoryCache
+from jaxseq.attention.kernel import Heads, attend
+from jaxseq.attention.multi_head import attend_with_cache, positions_of, project_keys
+from jaxseq.attention.sight import Sight
+from jaxseq.attention.tiles import Spans
+from jaxseq.kernels import Implementation, exporter
+from jaxseq.loops import vary_like
+from jaxseq.noise import Noise
+from jaxseq.numerics import stack_trees
+from jaxseq.ragged.segments import Segments, arange
+from jaxseq.tokenwise import map_tokens
+from jaxseq.transformer.params import LayerParams, Norm, StackParams
+
+_UNROLLED_LAYERS = 2
+"""Deeper stacks are scanned, which keeps compile time flat at the price of copying the weights."""
+
+
+class LayerCache(NamedTuple):
+    """What one layer keeps while decoding."""
+
+    own: KVCache
+    memory: MemoryCache | None
+
+
+class Context(NamedTuple):
+    """What all the layers of a stack share."""
+
+    segments: Segments
+    sight: Sight
+    memory_sight: Sight | None
+    implementation: Implementation
+
+
+def run_stack(
+    params: StackParams,
+    x: Array,
+    memory: tuple[Array, Segments] | None,
+    context: Context,
+    noise: Noise,
+) -> Array:
+    """Runs every layer on whole sequences."""
+
+    def run(x: Array, numbered: tuple[Any, LayerParams]) -> tuple[Array, None]:
+        depth, layer = numbered
+        seen = None if memory is None else remember(layer, *memory, context.implementation)
+        return _run_layer(layer, x, None, seen, context, noise.at(depth))[1], None
+
+    layers = params.layers
+    x = x.astype(layers[0].expand.kernel.dtype)
+    if len(layers) > _UNROLLED_LAYERS and _alike(layers) and exporter.value is None:
+        x = vary_like(x, (params, memory, context[:3], noise))
+        x, _ = lax.scan(run, x, (arange(len(layers)), stack_trees(layers)))
+    else:
+        for numbered in enumerate(layers):
+            x, _ = run(x, numbered)
+    return _finish(params.norm, x, context)
+
+
+def step_stack(
+    params: StackParams, caches: tuple[LayerCache, ...], x: Array, context: Context
+) -> tuple[tuple[LayerCache, ...], Array]:
+    """Runs every layer on the tokens that follow those in its cache."""
+    x, extended = x.astype(params.layers[0].expand.kernel.dtype), []
+    for layer, (own, memory) in zip(params.layers, caches, strict=True):
+        own, x = _run_layer(layer, x, own, memory, context, Noise())
+        extended.append(LayerCache(own, memory))
+    return tuple(extended), _finish(params.norm, x, context)
+
+
+def remember(
+    layer: LayerParams, memory: Array, segments: Segments, implementation: Implementation
+) -> MemoryCache:
+    """Projects the memory for a decoder layer's cross-attention."""
+    rows = segments.positions, memory
+    projected = map_tokens(project_keys, layer.cross_attention, rows, segments.total, implementation)
+    return MemoryCache(*projected, Spans(segments.starts, segments.lengths), segments.valid)
+
+
+def _run_layer(
+    layer: LayerParams,
+    x: Array,
+    cache: KVCache | None,
+    memory: MemoryCache | None,
+    context: Context,
+    noise: Noise,
+) -> tuple[Any, Array]:
+    segments, sight, memory_sight, implementation = context
+    rows, positions = arange(x.shape[0]), positions_of(segments, cache)
+
+    def each_token(fn: Callable[..., Any], *inputs: Array) -> Any:
+        def on_chunk(params: Any, chunk: Any) -> Any:
+            return fn(_Chunk(*params, *chunk[:2]), *chunk[2:])
+
+        chunks = rows, positions, *inputs
+        return map_tokens(on_chunk, (layer, noise), chunks, segments.total, implementation)
+
+    projected = each_token(_Chunk.project, x)
+    cache, attended = attend_with_cache(
+        projected, (segments, segments), sight, noise.at(0), cache, implementation
+    )
+    if memory is None or memory_sight is None:
+        return cache, each_token(_Chunk.finish_encoding, x, attended)
+    x, query = each_token(_Chunk.ask_memory, x, attended)
+    pattern = memory_sight.pattern(segments, memory.spans, noise.at(1))
+    heads = Heads(query.astype(memory.keys.dtype), memory.keys, memory.values, pattern)
+    return cache, each_token(_Chunk.finish_decoding, x, attend(heads, implementation))
+
+
+class _Chunk(NamedTuple):
+    """A layer's token-wise steps, on some of the rows."""
+
+    layer: Any
+    noise: Noise
+    rows: Array
+    positions: Array
+
+    def project(self, x: Array) -> tuple[Array, Array, Array]:
+        attention, x = self.layer.attention, self._enter(self.layer.attention_norm, x)
+        at = self.positions
+        return attention.queries(x, at), attention.keys(x, at), attention.values(x)
+
+    def finish_encoding(self, x: Array, attended: Array) -> Array:
+        return self._mlp(self._add_attention(x, attended)).astype(x.dtype)
+
+    def ask_memory(self, x: Array, attended: Array) -> tuple[Array, Array]:
+        y = self._add_attention(x, attended)
+        asking = self._enter(self.layer.cross_attention_norm, y)
+        return y.astype(x.dtype), self.layer.cross_attention.queries(asking, self.positions)
+
+    def finish_decoding(self, x: Array, attended: Array) -> Array:
+        update = self._drop(3, self.layer.cross_attention.merge(attended))
+        return self._mlp(self._leave(self.layer.cross_attention_norm, x + update)).astype(x.dtype)
+
+    def _add_attention(self, x: Array, attended: Array) -> Array:
+        update = self._drop(2, self.layer.attention.merge(attended))
+        return self._leave(self.layer.attention_norm, x + update)
+
+    def _mlp(self, x: Array) -> Array:
+        layer = self.layer
+        hidden = self._drop(4, layer.activate(layer.expand.apply(self._enter(layer.mlp_norm, x))))
+        return self._leave(layer.mlp_norm, x + self._drop(5, layer.contract.apply(hidden)))
+
+    def _enter(self, norm: Norm, x: Array) -> Array:
+        return norm.apply(x) if self.layer.norm_first else x
+
+    def _leave(self, norm: Norm, x: Array) -> Array:
+        return x if self.layer.norm_first else norm.apply(x)
+
+    def _drop(self, site: int, x: Array) -> Array:
+        return self.noise.at(site).drop_rows(x, self.rows)
+
+
+def _finish(norm: Norm | None, x: Array, context: Context) -> Array:
+    if norm is None:
+        return x
+    return map_tokens(_normalized, norm, x, context.segments.total, context.implementation)
+
+
+def _normalized(norm: Norm, x: Array) -> Array:
+    return norm.apply(x).astype(x.dtype)
+
+
+def _alike(layers: tuple[LayerParams, ...]) -> bool:
+    shapes = [jax.tree.flatten(jax.tree.map(lambda leaf: leaf.shape, layer)) for layer in layers]
+    return all(shape == shapes[0] for shape in shapes)

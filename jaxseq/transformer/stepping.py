@@ -1,0 +1,122 @@
+"""Encoders and decoders a few tokens at a time, with a cache."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from jaxseq.attention.cache import check_cache, check_room, init_attention_cache
+from jaxseq.attention.sight import Sight, Window, as_sight
+from jaxseq.checks import Lengths, check_type
+from jaxseq.kernels import Implementation
+from jaxseq.numerics import cast, compute_dtype
+from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.transformer.layers import Context, LayerCache, remember, step_stack
+from jaxseq.transformer.params import LayerParams, StackParams
+from jaxseq.transformer.stacks import Door
+
+
+class TransformerCache(NamedTuple):
+    """Every layer's keys and values, `[batch, max_length, key_heads, dim]`, and its memory."""
+
+    layers: tuple[LayerCache, ...]
+
+    @property
+    def lengths(self) -> Int[Array, " batch"]:
+        """How many tokens each sequence has had, which is the position of its next one."""
+        return self.layers[0].own.lengths
+
+
+def init_encoder_cache(
+    params: StackParams | LayerParams, batch: int, max_length: int, *, dtype: DTypeLike | None = None
+) -> TransformerCache:
+    """Returns room for `[batch, max_length]` tokens of a causal encoder, as in a language model."""
+    stack = Door.of("init_encoder_cache", params, decodes=False).stack
+    return _empty_cache(stack, batch, max_length, dtype, [None] * len(stack.layers))
+
+
+def init_decoder_cache(
+    params: StackParams | LayerParams,
+    memory: Sequences,
+    max_length: int,
+    *,
+    memory_lengths: Lengths | None = None,
+    batch_first: bool = True,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> TransformerCache:
+    """Projects `memory` once, and makes room for `[batch, max_length]` tokens of a decoder."""
+    door = Door.of("init_decoder_cache", params, decodes=True, batch_first=batch_first)
+    form = door.form(("memory", "memory_lengths"), memory, memory_lengths)
+    dtype = compute_dtype(dtype, params, form.dtype)
+    memories = _remember_all(door.stack, form, dtype, implementation)
+    return _empty_cache(door.stack, door.axes["batch"], max_length, dtype, memories)
+
+
+def step_transformer(
+    params: StackParams | LayerParams,
+    cache: TransformerCache,
+    x: Sequences,
+    lengths: Lengths | None = None,
+    *,
+    window: Window = None,
+    batch_first: bool = True,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> tuple[TransformerCache, Sequences]:
+    """Continues a decoder or a causal encoder by any number of tokens of each sequence.
+
+    `x` is a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with perhaps `lengths`.
+    Returns the extended cache and outputs in the form of `x`.
+
+    Example:
+        >>> params = jaxseq.init_encoder(jax.random.key(0), 8, 2)
+        >>> cache = jaxseq.init_encoder_cache(params, batch=2, max_length=16)
+        >>> cache, y = jaxseq.step_transformer(params, cache, jnp.ones((2, 5, 8)), [5, 2])
+        >>> cache, y = jaxseq.step_transformer(params, cache, jnp.ones((2, 1, 8)))
+        >>> cache.lengths.tolist()
+        [6, 3]
+    """
+    caller = "step_transformer"
+    check_type(caller, "cache", cache, TransformerCache)
+    decodes = cache.layers[0].memory is not None
+    door = Door.of(caller, params, decodes=decodes, batch_first=batch_first)
+    form, axes = door.form(("x", "lengths"), x, lengths), door.axes
+    axes.bind("layers", len(door.stack.layers), "params")
+    axes.bind("layers", len(cache.layers), "cache")
+    check_cache(axes, "cache", cache.layers[0].own)
+    check_room(caller, cache.layers[0].own, form.lengths)
+    sights = as_sight(axes, form, None, is_causal=True, window=window), as_sight(axes, form, None)
+    return _step(door.stack, cache, form, sights, dtype, implementation)
+
+
+def _empty_cache(
+    stack: StackParams, batch: int, max_length: int, dtype: Any, memories: list[Any]
+) -> TransformerCache:
+    owns = [init_attention_cache(x.attention, batch, max_length, dtype=dtype) for x in stack.layers]
+    return TransformerCache(tuple(map(LayerCache, owns, memories)))
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _remember_all(stack: StackParams, form: Form, dtype: Any, implementation: Any) -> list[Any]:
+    memory = form.open()
+    return [remember(layer, *memory, implementation) for layer in cast(stack.layers, dtype)]
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _step(
+    stack: StackParams,
+    cache: TransformerCache,
+    form: Form,
+    sights: tuple[Sight, Sight],
+    dtype: Any,
+    implementation: Implementation,
+) -> tuple[TransformerCache, Sequences]:
+    x, segments = form.open()
+    stack = cast(stack, compute_dtype(dtype, stack, x))
+    layers, y = step_stack(stack, cache.layers, x, Context(segments, *sights, implementation))
+    own, memory = layers[0]
+    valid = own.valid & (memory is None or memory.valid)
+    return TransformerCache(layers), form.close(y, segments, valid)
