@@ -150,7 +150,9 @@ def _transpose(
 ) -> list[jax.Array | None]:
     constants, operands = args[: sizes[1]], args[sizes[1] :]
     pulled = pull(constants, [ad.instantiate_zeros(cotangent) for cotangent in cotangents])
-    wanted = [g if ad.is_undefined_primal(x) else None for x, g in zip(operands, pulled, strict=True)]
+    wanted = [
+        g if ad.is_undefined_primal(x) else None for x, g in zip(operands, pulled, strict=True)
+    ]
     return [*[None] * len(constants), *wanted]
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from jaxseq.autodiff import floats, pull_back
 from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import count_blocks, known, repeat
+from jaxseq.loops import count_blocks, repeat
 from jaxseq.numerics import add_trees, cast_like, wide_dtype, zeros_like
 from jaxseq.ragged.segments import arange, select_rows
 

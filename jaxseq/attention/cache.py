@@ -55,7 +55,9 @@ class KVCache(NamedTuple):
         def extend(old: Array, new: Array) -> Array:
             return put_rows(merge_axes(old), rows, new.astype(old.dtype)).reshape(old.shape)
 
-        return KVCache(extend(self.keys, keys), extend(self.values, values), invalidate(lengths, valid))
+        return KVCache(
+            extend(self.keys, keys), extend(self.values, values), invalidate(lengths, valid)
+        )
 
 
 @jax.tree_util.register_dataclass

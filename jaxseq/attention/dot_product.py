@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxseq.attention.dense import dense_weights
 from jaxseq.attention.kernel import Heads, attend
 from jaxseq.attention.sight import Sight, SightOptions, as_forms, as_sight
-from jaxseq.checks import Axes, Lengths, check_sizes, require
+from jaxseq.checks import Axes, Lengths, check_sizes
 from jaxseq.kernels import Implementation
 from jaxseq.noise import Noise
 from jaxseq.numerics import cast, compute_dtype
@@ -90,7 +90,9 @@ def check_heads(caller: str, heads: int, key_heads: int) -> None:
     """Raises unless the query heads share the key heads evenly."""
     check_sizes(caller, num_heads=heads, num_key_heads=key_heads)
     if heads % key_heads:
-        raise ValueError(f"{caller}: {heads} query heads cannot share {key_heads} key heads evenly.")
+        raise ValueError(
+            f"{caller}: {heads} query heads cannot share {key_heads} key heads evenly."
+        )
 
 
 class Opened(NamedTuple):
@@ -107,8 +109,7 @@ class Opened(NamedTuple):
         query, queries = forms[0].open()
         key, keys = (query, queries) if forms[1] is None else forms[1].open()
         value, values = (key, keys) if forms[2] is None else forms[2].open()
-        same = require(jnp.all(keys.lengths == values.lengths), "Keys and values differ in length.")
-        valid = queries.valid & keys.valid & values.valid & same
+        valid = queries.valid & keys.valid & values.valid & jnp.all(keys.lengths == values.lengths)
         return cls((query, key, value), queries, keys, valid)
 
 

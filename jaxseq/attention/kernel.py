@@ -75,7 +75,11 @@ class Attention:
                 new_peak = jnp.maximum(peak, scores.max(3))
                 weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
                 update = over_keys(tile.drop(weights), tile.keys.read(heads.value))
-                return new_peak, decay * total + weights.sum(3), decay[..., None] * attended + update
+                return (
+                    new_peak,
+                    decay * total + weights.sum(3),
+                    decay[..., None] * attended + update,
+                )
 
             zeros = jnp.zeros((*query.shape[:3], heads.value.shape[2]), dtype)
             start = zeros[..., 0] + jnp.finfo(dtype).min, zeros[..., 0], zeros

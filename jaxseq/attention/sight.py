@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxseq.attention.tiles import Pattern, Spans
-from jaxseq.checks import Axes, Lengths, check_sizes, numpy_for, require
+from jaxseq.checks import Axes, Lengths, check_sizes
 from jaxseq.noise import Noise
-from jaxseq.ragged.forms import Form, PaddedForm, Sequences, as_form
+from jaxseq.ragged.forms import Form, PaddedForm, Sequences, as_form, check_alike
 from jaxseq.ragged.segments import Segments
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
@@ -112,21 +112,8 @@ def as_forms(
     if tokens[2] is not None:
         values = check(("value", "key_lengths"), value, key_lengths, tokens[2], "key_time")
     if values is not None and value is not key:
-        values = _align(axes, keys, values)
+        check_alike(axes, ("key", "value"), keys, values)
     return queries, None if shared else keys, None if value is key else values
-
-
-def _align(axes: Axes, keys: Form, values: Form) -> Form:
-    """Checks that there is a value for each key."""
-    if type(values) is not type(keys):
-        raise TypeError(f"{axes.caller}: `key` and `value` must be given in the same form.")
-    if isinstance(keys, PaddedForm):
-        return values
-    axes.bind("key_rows", axes["value_rows"], "value")
-    ours, theirs = keys.lengths, values.lengths
-    same = numpy_for(ours, theirs).all(ours == theirs)
-    require(same, f"{axes.caller}: `key` and `value` must have the same lengths.")
-    return values
 
 
 def _check_dense(caller: str, name: str, dense: Any, kind: Any, full: dict[str, Any]) -> None:

@@ -64,7 +64,9 @@ class Strip(NamedTuple):
         """The rows to write to: out of range for slots past the end."""
         return jnp.where(self.live, self.rows, -1)
 
-    def read(self, values: Float[Array, "rows heads *dim"]) -> Float[Array, "tiles heads size *dim"]:
+    def read(
+        self, values: Float[Array, "rows heads *dim"]
+    ) -> Float[Array, "tiles heads size *dim"]:
         return peek_rows(values, self.rows).swapaxes(1, 2)
 
 

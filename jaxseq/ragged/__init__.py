@@ -1,0 +1,1 @@
+"""Ragged batches, their conversions and the operations on them."""

@@ -280,6 +280,15 @@ def segments_of(x: Ragged) -> Segments:
     return segments
 
 
+def innermost_of(axes: Axes, name: str, x: Ragged, token: str = "...", kind: Any = None) -> Ragged:
+    """Checks that `x` is a `Ragged` of such tokens, binds `batch`, and returns its last level."""
+    checks.check_type(axes.caller, name, x, Ragged)
+    inner = x.innermost
+    axes.check(name, inner.values, f"{name}_rows {token}".strip(), kind)
+    axes.check(f"{name}.lengths", inner.lengths, "batch", jnp.integer)
+    return inner
+
+
 def replace_innermost(x: Ragged, inner: Any) -> Any:
     """Puts `inner`, which has an entry for each innermost sequence, under the outer levels."""
     if isinstance(x.values, Ragged):
@@ -323,7 +332,9 @@ def _attach(
     size = count if capacity is None else capacity
     if not nested:
         return levels.extend(values, size), lengths
-    return _empty_spare(unchecked(values.values, levels.extend(values.lengths, size)), lengths), lengths
+    return _empty_spare(
+        unchecked(values.values, levels.extend(values.lengths, size)), lengths
+    ), lengths
 
 
 def _empty_spare(x: Any, outer_lengths: HostOrDevice) -> Any:

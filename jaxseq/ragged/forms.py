@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, HostOrDevice, Lengths, as_lengths, numpy_for
+from jaxseq.checks import Axes, HostOrDevice, Lengths, as_lengths, numpy_for, require
 from jaxseq.kernels import exporter
 from jaxseq.ragged import layouts
-from jaxseq.ragged.core import Ragged, segments_of
+from jaxseq.ragged.core import Ragged, innermost_of, segments_of
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, poison
 
@@ -45,6 +45,12 @@ class Form(abc.ABC):
     @abc.abstractmethod
     def lengths(self) -> HostOrDevice:
         """The length of each sequence, on the host if that is where the caller had them."""
+
+    @property
+    def live(self) -> HostOrDevice:
+        """Which entries of the first leaf, as the caller laid it out, are tokens."""
+        rows, lengths = jax.tree.leaves(self)[0].shape[0], self.lengths
+        return numpy_for(lengths, rows).arange(rows) < lengths.sum()
 
     @abc.abstractmethod
     def open(self) -> tuple[Array, Segments]:
@@ -119,6 +125,11 @@ class PaddedForm(Form):
         batch = self.x.shape[0 if self.batch_first else 1]
         return numpy_for(batch, self.max_length).full(batch, self.max_length, jnp.int32)
 
+    @property
+    def live(self) -> HostOrDevice:
+        steps = numpy_for(self.lengths, self.max_length).arange(self.max_length)
+        return self._swap(steps[None, :] < self.lengths[:, None])
+
     def open(self) -> tuple[Array, Segments]:
         padded, lengths = self._swap(self.x), self.lengths
         rows = padded.shape[0] * padded.shape[1]
@@ -166,12 +177,34 @@ def as_form(
             f"{axes.caller}: `{name}` is a {type(x).__name__}, which has its own lengths, "
             f"so `{lengths_name}` must be None."
         )
-    rows = f"{name}_rows {token}".strip()
     if isinstance(x, Ragged):
-        axes.check(name, x.flat_values, rows, kind)
-        axes.check(f"{name}.lengths", x.innermost.lengths, "batch", jnp.integer)
+        innermost_of(axes, name, x, token, kind)
         return RaggedForm(x)
     x = check_packed(axes, name, x)
-    axes.check(name, x.data, rows, kind)
+    axes.check(name, x.data, f"{name}_rows {token}".strip(), kind)
     axes.bind("batch", x.sorted_indices.shape[0], name)
     return PackedForm(x)
+
+
+def check_alike(axes: Axes, names: tuple[str, str], first: Form, second: Form) -> Any:
+    """Requires that two batches have the same form, capacity and lengths."""
+    both = f"{axes.caller}: `{names[0]}` and `{names[1]}`"
+    if type(first) is not type(second):
+        raise TypeError(f"{both} must be given in the same form.")
+    if isinstance(first, PaddedForm):  # They were checked against the same lengths.
+        return True
+    axes.bind(f"{names[0]}_rows", axes[f"{names[1]}_rows"], names[1])
+    ours, theirs = jax.device_get((first.lengths, second.lengths))
+    return require((ours == theirs).all(), f"{both} must have the same lengths.")
+
+
+def check_tokens(axes: Axes, name: str, form: Form, limit: int, but: int | None = None) -> Any:
+    """Requires that integer tokens lie from 0 to `limit - 1`, and are not `but`."""
+    tokens, live = jax.device_get((jax.tree.leaves(form)[0], form.live))
+    wrong = (
+        live & ((tokens < 0) | (tokens >= limit) | (tokens == (-1 if but is None else but)))
+    ).sum()
+    allowed = f"lie from 0 to {limit - 1}" + ("" if but is None else f" and differ from {but}")
+    return require(
+        wrong == 0, f"{axes.caller}: `{name}` must {allowed}, but {{n}} do not.", n=wrong
+    )

@@ -40,7 +40,9 @@ def check_total(
     message = f"{caller}: `{name}` sum to {{total}}, but there are {{count}} {unit}."
     if capacity is None:
         hint = " Pass `capacity=` to allow spare ones."
-        return invalidate(lengths, require(total == count, message + hint, total=total, count=count))
+        return invalidate(
+            lengths, require(total == count, message + hint, total=total, count=count)
+        )
     check_sizes(caller, minimum=0, capacity=capacity)
     if count != capacity and count > capacity:
         raise ValueError(f"{caller}: {count} {unit} do not fit in a capacity of {capacity}.")

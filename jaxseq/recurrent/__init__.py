@@ -1,0 +1,1 @@
+"""Recurrent cells, the engine that runs them, and stacked layers."""

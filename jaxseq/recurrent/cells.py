@@ -2,16 +2,22 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxseq.checks import Axes, check_choice, check_sizes, check_type
-from jaxseq.numerics import add_bias, cast, compute_dtype, product, sigmoid, symmetric_uniform, wide_dtype
+from jaxseq.checks import Axes, check_type
+from jaxseq.numerics import (
+    add_bias,
+    cast,
+    compute_dtype,
+    product,
+    sigmoid,
+    wide_dtype,
+)
 
 Activation: TypeAlias = Literal["tanh", "relu"]
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -173,7 +179,8 @@ def rnn_cell(
     params: RNNParams, state: Float[Array, "batch hidden"], x: Float[Array, "batch features"]
 ) -> tuple[Float[Array, "batch hidden"], Float[Array, "batch hidden"]]:
     """Advances an Elman cell by `x` `[batch, features]` and returns `(state, output)`."""
-    return _step("rnn_cell", RNNParams, params, state, x)
+    check_type("rnn_cell", "params", params, RNNParams)
+    return step_cell(params, state, x)
 
 
 def lstm_cell(
@@ -187,25 +194,27 @@ def lstm_cell(
         >>> state.c.shape, y.shape
         ((3, 7), (3, 7))
     """
-    return _step("lstm_cell", LSTMParams, params, state, x)
+    check_type("lstm_cell", "params", params, LSTMParams)
+    return step_cell(params, state, x)
 
 
 def gru_cell(
     params: GRUParams, state: Float[Array, "batch hidden"], x: Float[Array, "batch features"]
 ) -> tuple[Float[Array, "batch hidden"], Float[Array, "batch hidden"]]:
     """Advances a GRU cell by `x` `[batch, features]` and returns `(state, output)`."""
-    return _step("gru_cell", GRUParams, params, state, x)
+    check_type("gru_cell", "params", params, GRUParams)
+    return step_cell(params, state, x)
 
 
 BUILT_IN_CELLS = {rnn_cell: RNNParams, lstm_cell: LSTMParams, gru_cell: GRUParams}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _step(caller: str, kind: type[CellParams], params: CellParams, state: Any, x: Array) -> Any:
-    check_type(caller, "params", params, kind)
-    axes = params.axes(caller, "params")
+@partial(jax.jit, static_argnames="dtype")
+def step_cell(params: CellParams, state: Any, x: Array, dtype: DTypeLike | None = None) -> Any:
+    """Advances whichever built-in cell `params` are for."""
+    axes = params.axes(f"{type(params).__name__.removesuffix('Params').lower()}_cell", "params")
     axes.check("x", x, "batch features")
-    dtype = compute_dtype(None, params, x)
+    dtype = compute_dtype(dtype, params, x)
     state, params = params.as_state(axes, "state", state, "batch", dtype), cast(params, dtype)
     return params.activate(state, params.mix(state, params.project(x)))
 

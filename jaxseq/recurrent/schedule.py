@@ -73,7 +73,9 @@ class Schedule(NamedTuple):
         loads, (lane, step) = lax.scan(place, empty, lengths[order])
         starts = offsets_of(loads)[:-1]
         places = segments.spread(put_rows(lengths, order, starts[lane] + step)) + segments.positions
-        return cls(segments, loads, starts, put_rows(rows, jnp.where(segments.live, places, -1), rows))
+        return cls(
+            segments, loads, starts, put_rows(rows, jnp.where(segments.live, places, -1), rows)
+        )
 
     def count_chunks(self, steps: int) -> Int[Array, ""]:
         """How many chunks of `steps` steps hold a token."""

@@ -110,7 +110,9 @@ def sweep_backward(
         inputs = before, gates, d_ys, chunk.last, peek_trees(d_final, chunk.ids)
         # `mix` is affine, so any projected values will do, and they are never computed.
         back = partial(step, cell.project(xs[0]))
-        d_state, (d_gates, d_after, d_before) = _scan_steps(plan, chunk, back, d_state, inputs, True)
+        d_state, (d_gates, d_after, d_before) = _scan_steps(
+            plan, chunk, back, d_state, inputs, True
+        )
         rows = tree_map(merge_axes, (xs, before, gates, d_gates, (d_after, d_ys)))
         d_weights, d_xs = _pull_back_chunk(cell, *rows)
         d_initial = _put(d_initial, chunk.live & chunk.first, chunk.ids, d_before)

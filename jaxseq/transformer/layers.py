@@ -85,7 +85,9 @@ def remember(
 ) -> MemoryCache:
     """Projects the memory for a decoder layer's cross-attention."""
     rows = segments.positions, memory
-    projected = map_tokens(project_keys, layer.cross_attention, rows, segments.total, implementation)
+    projected = map_tokens(
+        project_keys, layer.cross_attention, rows, segments.total, implementation
+    )
     return MemoryCache(*projected, Spans(segments.starts, segments.lengths), segments.valid)
 
 

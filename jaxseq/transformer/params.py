@@ -158,8 +158,12 @@ def init_transformer(
     """Draws an encoder and a decoder of `[..., in_features]`, with final norms as in PyTorch."""
     (first, second), sizes = jax.random.split(key), (in_features, num_heads)
     return TransformerParams(
-        init_encoder(first, *sizes, num_layers=num_encoder_layers, final_norm=final_norm, **options),
-        init_decoder(second, *sizes, num_layers=num_decoder_layers, final_norm=final_norm, **options),
+        init_encoder(
+            first, *sizes, num_layers=num_encoder_layers, final_norm=final_norm, **options
+        ),
+        init_decoder(
+            second, *sizes, num_layers=num_decoder_layers, final_norm=final_norm, **options
+        ),
     )
 
 

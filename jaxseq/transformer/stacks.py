@@ -7,7 +7,7 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxseq.attention.sight import Sight, SightOptions, Window, as_sight
+from jaxseq.attention.sight import Sight, Window, as_sight
 from jaxseq.checks import Axes, Lengths, check_type
 from jaxseq.kernels import Implementation
 from jaxseq.noise import Noise
@@ -59,7 +59,9 @@ def apply_encoder(
     """
     door = Door.of("TransformerEncoder", params, decodes=False, **options)
     form = door.form(("x", "lengths"), x, lengths)
-    sight = as_sight(door.axes, form, form, is_causal=is_causal, window=window, mask=mask, bias=bias)
+    sight = as_sight(
+        door.axes, form, form, is_causal=is_causal, window=window, mask=mask, bias=bias
+    )
     return door.run(_Side(door.stack, form, sight))
 
 
@@ -88,7 +90,9 @@ def apply_decoder(
     door = Door.of("TransformerDecoder", params, decodes=True, **options)
     form = door.form(("x", "lengths"), x, lengths)
     source = door.form(("memory", "memory_lengths"), memory, memory_lengths)
-    sight = as_sight(door.axes, form, form, is_causal=is_causal, window=window, mask=mask, bias=bias)
+    sight = as_sight(
+        door.axes, form, form, is_causal=is_causal, window=window, mask=mask, bias=bias
+    )
     across = as_sight(door.axes, form, source, "memory_", mask=memory_mask, bias=memory_bias)
     return door.run(_Side(door.stack, form, sight), _Side(None, source, None), across)
 
@@ -118,7 +122,9 @@ def apply_transformer(
     encoding = as_sight(door.axes, source, source, "src_", mask=src_mask)
     decoding = as_sight(door.axes, target, target, "tgt_", mask=tgt_mask, is_causal=is_causal)
     across = as_sight(door.axes, target, source, "memory_", mask=memory_mask)
-    return door.run(_Side(door.stack, target, decoding), _Side(params.encoder, source, encoding), across)
+    return door.run(
+        _Side(door.stack, target, decoding), _Side(params.encoder, source, encoding), across
+    )
 
 
 class _Side(NamedTuple):
@@ -157,7 +163,10 @@ class Door(NamedTuple):
         if any((layer.cross_attention is not None) != decodes for layer in stack.layers):
             wanted, got = ("a decoder", "an encoder") if decodes else ("an encoder", "a decoder")
             raise TypeError(f"{caller}: `params` must be those of {wanted}, got those of {got}.")
-        axes, noise = stack.layers[0].attention.axes(caller), Noise.of(caller, dropout_rate, dropout_key)
+        axes, noise = (
+            stack.layers[0].attention.axes(caller),
+            Noise.of(caller, dropout_rate, dropout_key),
+        )
         return cls(axes, stack, batch_first, noise, dtype, implementation)
 
     def form(self, names: tuple[str, str], x: Sequences, lengths: Lengths | None) -> Form:
@@ -174,7 +183,9 @@ class Door(NamedTuple):
 def _run(
     target: Any, source: Any, across: Sight | None, noise: Noise, dtype: Any, implementation: Any
 ) -> Sequences:
-    dtype = compute_dtype(dtype, [(side.stack, side.form.dtype) for side in (target, source) if side])
+    dtype = compute_dtype(
+        dtype, [(side.stack, side.form.dtype) for side in (target, source) if side]
+    )
 
     def run(side: Any, memory: Any, across: Sight | None, noise: Noise) -> tuple[Array, Any]:
         x, segments = side.form.open()

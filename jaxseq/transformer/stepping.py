@@ -14,8 +14,8 @@ from jaxseq.kernels import Implementation
 from jaxseq.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.transformer.layers import Context, LayerCache, remember, step_stack
-from jaxseq.transformer.params import LayerParams, StackParams
-from jaxseq.transformer.stacks import Door
+from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
+from jaxseq.transformer.stacks import Door, apply_encoder
 
 
 class TransformerCache(NamedTuple):
@@ -30,7 +30,11 @@ class TransformerCache(NamedTuple):
 
 
 def init_encoder_cache(
-    params: StackParams | LayerParams, batch: int, max_length: int, *, dtype: DTypeLike | None = None
+    params: StackParams | LayerParams,
+    batch: int,
+    max_length: int,
+    *,
+    dtype: DTypeLike | None = None,
 ) -> TransformerCache:
     """Returns room for `[batch, max_length]` tokens of a causal encoder, as in a language model."""
     stack = Door.of("init_encoder_cache", params, decodes=False).stack
@@ -55,8 +59,27 @@ def init_decoder_cache(
     return _empty_cache(door.stack, door.axes["batch"], max_length, dtype, memories)
 
 
+def init_transformer_cache(
+    params: TransformerParams,
+    src: Sequences,
+    max_length: int,
+    *,
+    src_lengths: Lengths | None = None,
+    **options: Any,
+) -> TransformerCache:
+    """Encodes `src`, and makes room for `[batch, max_length]` tokens of the decoder.
+
+    It takes the options of `init_decoder_cache`.
+    """
+    check_type("init_transformer_cache", "params", params, TransformerParams)
+    memory = apply_encoder(params.encoder, src, src_lengths, **options)
+    return init_decoder_cache(
+        params.decoder, memory, max_length, memory_lengths=src_lengths, **options
+    )
+
+
 def step_transformer(
-    params: StackParams | LayerParams,
+    params: TransformerParams | StackParams | LayerParams,
     cache: TransformerCache,
     x: Sequences,
     lengths: Lengths | None = None,
@@ -81,6 +104,7 @@ def step_transformer(
     """
     caller = "step_transformer"
     check_type(caller, "cache", cache, TransformerCache)
+    params = params.decoder if isinstance(params, TransformerParams) else params
     decodes = cache.layers[0].memory is not None
     door = Door.of(caller, params, decodes=decodes, batch_first=batch_first)
     form, axes = door.form(("x", "lengths"), x, lengths), door.axes

@@ -1,0 +1,167 @@
+"""Fills batches to a fixed budget of tokens and sequences, so that an epoch compiles once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from operator import le, sub
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxseq.checks import check_sizes
+from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.ragged.levels import extend
+from jaxseq.ragged.lists import list_depth
+
+Budget = int | Sequence[int]
+
+
+class Batch(NamedTuple):
+    """Examples in `batch_size` slots. With shards, every array has one more leading axis.
+
+    Attributes:
+        data: A `Ragged`, or a dict like an example with a `Ragged` or an array for each field.
+        mask: Which slots hold an example, `[batch_size]`. The others are empty, or zero.
+        indices: Each slot's place among the examples, `[batch_size]`; -1 if it is unused.
+    """
+
+    data: Any
+    mask: np.ndarray
+    indices: np.ndarray
+
+
+class Batcher:
+    """Deals every example exactly once per epoch, into batches that all have the same shapes.
+
+    Args:
+        examples: Each is a sequence (an array `[length, ...]` or nested lists) or a dict of fields.
+        capacity: The tokens in a batch. For nested sequences, a tuple with the room under each
+            level, ending with tokens. For dicts, a dict with the capacity of each ragged field;
+            the other fields are stacked as they are.
+        batch_size: The most examples in a batch.
+        seed: Shuffles each epoch, reproducibly. `None` keeps the examples in order.
+        num_shards: If given, a batch has this many shards, each with the whole budget, and they
+            are balanced by tokens.
+
+    Example:
+        >>> examples = [{"ids": [4, 5, 6], "label": 1}, {"ids": [7], "label": 0}]
+        >>> batcher = jaxseq.data.Batcher(examples, capacity={"ids": 8}, batch_size=3, seed=None)
+        >>> (batch,) = batcher.epoch(0)
+        >>> batch.data["ids"], batch.mask.tolist()
+        (Ragged([[4, 5, 6], [7], []], dtype=int64, capacity=8), [True, True, False])
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Any],
+        *,
+        capacity: Budget | Mapping[str, Budget],
+        batch_size: int,
+        seed: int | None = 0,
+        num_shards: int | None = None,
+    ) -> None:
+        check_sizes(
+            "Batcher", batch_size=batch_size, num_shards=1 if num_shards is None else num_shards
+        )
+        self.batch_size, self.seed, self.num_shards = batch_size, seed, num_shards
+        self._named = isinstance(capacity, Mapping)
+        budgets = capacity if isinstance(capacity, Mapping) else {"": capacity}
+        columns = _columns(examples, budgets) if self._named else {"": examples}
+        self._ragged = {name: _Field(name, columns[name], room) for name, room in budgets.items()}
+        self._dense = {name: _stack(name, x) for name, x in columns.items() if name not in budgets}
+        self._room = (batch_size, *(room for field in self._ragged.values() for room in field.room))
+        sizes = [size for field in self._ragged.values() for size in field.sizes]
+        self._sizes = np.stack([np.ones(len(examples), np.int64), *sizes], axis=1)
+
+    def plan(self, epoch: int) -> list[np.ndarray]:
+        """The `indices` of each batch of an epoch, `[batch_size]` or `[shards, batch_size]`."""
+        order = np.arange(len(self._sizes))
+        if self.seed is not None:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+        dealt = _deal(order.tolist(), self._sizes[order].tolist(), self._room, self.num_shards or 1)
+        plans = [[shard + [-1] * (self.batch_size - len(shard)) for shard in x] for x in dealt]
+        return [np.array(x[0] if self.num_shards is None else x, np.int32) for x in plans]
+
+    def gather(self, indices: np.ndarray) -> Batch:
+        """Builds the batch for one entry of `plan`."""
+        if indices.ndim == 2:
+            return jax.tree.map(lambda *shards: np.stack(shards), *map(self.gather, indices))
+        used = indices[indices >= 0]
+        data: dict[str, Any] = {n: extend(x[used], self.batch_size) for n, x in self._dense.items()}
+        data |= {name: field.gather(used, self.batch_size) for name, field in self._ragged.items()}
+        return Batch(data if self._named else data[""], indices >= 0, indices)
+
+    def epoch(self, epoch: int) -> Iterator[Batch]:
+        """Yields the batches of an epoch, `[batch_size]` slots each. Epochs count from 0."""
+        return map(self.gather, self.plan(epoch))
+
+
+class _Field:
+    """One ragged field of every example, flattened once."""
+
+    def __init__(self, name: str, sequences: Sequence[Any], budget: Budget) -> None:
+        self.room = list(budget) if isinstance(budget, Sequence) else [budget]
+        where = f" of `{name}`" if name else ""
+        for room in self.room:
+            check_sizes("Batcher", minimum=0, capacity=room)
+        if (depth := list_depth(sequences)) > len(self.room):
+            raise ValueError(
+                f"Batcher: the sequences{where} have {depth} levels, so `capacity` needs {depth} "
+                f"numbers, got {budget}. Give tokens with features as arrays."
+            )
+        whole = Ragged.from_list(sequences, depth=len(self.room))
+        self.values, self.lengths = np.asarray(whole.flat_values), whole.nested_lengths
+        self.offsets = [np.concatenate([[0], np.cumsum(n, dtype=np.int64)]) for n in self.lengths]
+        self.sizes, bounds = [], np.arange(len(whole) + 1)
+        for level, (offsets, room) in enumerate(zip(self.offsets, self.room, strict=True)):
+            bounds = offsets[bounds]
+            self.sizes.append(sizes := np.diff(bounds))
+            if (sizes > room).any():
+                index = int(np.argmax(sizes > room))
+                unit = "tokens" if level == len(self.room) - 1 else f"entries under level {level}"
+                raise ValueError(
+                    f"Batcher: example {index} has {sizes[index]} {unit}{where}, "
+                    f"beyond the capacity of {room}."
+                )
+
+    def gather(self, entries: np.ndarray, slots: int, level: int = 0) -> Any:
+        if level == len(self.room):
+            return extend(self.values[entries], slots)
+        lengths = self.lengths[level][entries]
+        shifts = self.offsets[level][entries] - (np.cumsum(lengths) - lengths)
+        children = np.repeat(shifts, lengths) + np.arange(lengths.sum())
+        return unchecked(self.gather(children, self.room[level], level + 1), extend(lengths, slots))
+
+
+def _deal(
+    order: list[int], sizes: list[list[int]], room: tuple[int, ...], num_shards: int
+) -> Iterator[list[list[int]]]:
+    """Gives each example to the shard with the fewest tokens that has room, while one has."""
+    shards: list[list[int]] = [[] for _ in range(num_shards)]
+    left, loads = [room] * num_shards, [0] * num_shards
+    for index, size in zip(order, sizes, strict=True):
+        roomy = [shard for shard in range(num_shards) if all(map(le, size, left[shard]))]
+        if not roomy:
+            yield shards
+            shards, left, loads = [[] for _ in shards], [room] * num_shards, [0] * num_shards
+        shard = min(roomy, key=loads.__getitem__, default=0)
+        shards[shard].append(index)
+        left[shard] = tuple(map(sub, left[shard], size))
+        loads[shard] += sum(size)
+    if order:
+        yield shards
+
+
+def _columns(examples: Sequence[Any], ragged: Mapping[str, Budget]) -> dict[str, list[Any]]:
+    names = {*ragged, *(examples[0] if examples and isinstance(examples[0], Mapping) else ())}
+    for index, example in enumerate(examples):
+        if not isinstance(example, Mapping) or example.keys() != names:
+            found = sorted(example) if isinstance(example, Mapping) else type(example).__name__
+            raise ValueError(f"Batcher: example {index} must have {sorted(names)}, got {found}.")
+    return {name: [example[name] for example in examples] for name in sorted(names)}
+
+
+def _stack(name: str, column: Sequence[Any]) -> np.ndarray:
+    try:
+        return np.asarray(column)
+    except ValueError:
+        raise ValueError(f"Batcher: `{name}` varies in shape, so it needs a `capacity`.") from None

@@ -1,0 +1,28 @@
+"""Flax Linen modules: those of `jaxseq.nn` again, with the input width inferred."""
+
+from jaxseq.linen.attention import MultiHeadAttention
+from jaxseq.linen.crf import CRF
+from jaxseq.linen.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from jaxseq.linen.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
+
+__all__ = [
+    "CRF",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "MultiHeadAttention",
+    "RNNCell",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]

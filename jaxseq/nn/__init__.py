@@ -1,0 +1,28 @@
+"""Flax NNX modules. They hold weights, random streams and a mode, and call the pure functions."""
+
+from jaxseq.nn.attention import MultiHeadAttention
+from jaxseq.nn.crf import CRF
+from jaxseq.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from jaxseq.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
+
+__all__ = [
+    "CRF",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "MultiHeadAttention",
+    "RNNCell",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]

@@ -1,0 +1,76 @@
+"""What the NNX modules share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxseq.checks import check_rate
+from jaxseq.kernels import Implementation
+
+
+class Weights(nnx.Module):
+    """Holds a pure function's weights in `weights`, with an `nnx.Param` for each array."""
+
+    def __init__(self, params: Any) -> None:
+        self.weights = nnx.data(jax.tree.map(nnx.Param, params))
+
+    @property
+    def params(self) -> Any:
+        """The weights as plain arrays, for the pure functions."""
+        return jax.tree.map(nnx.Param.get_value, self.weights, is_leaf=_is_variable)
+
+
+class Layer(Weights):
+    """A module over sequences, with dropout while it is training."""
+
+    _init: ClassVar[Callable[..., Any]]
+
+    def __init__(
+        self,
+        *sizes: int,
+        rngs: nnx.Rngs,
+        batch_first: bool = True,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        implementation: Implementation = "auto",
+        **options: Any,
+    ) -> None:
+        check_rate(type(self).__name__, "dropout_rate", dropout_rate)
+        super().__init__(type(self)._init(rngs.params(), *sizes, **options))
+        self.batch_first, self.dtype, self.implementation = batch_first, dtype, implementation
+        self.dropout_rate, self.deterministic = dropout_rate, deterministic
+        self.rngs = nnx.data(rngs.dropout.fork() if dropout_rate else None)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` switch dropout."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        names = "batch_first", "dtype", "implementation"
+        return {name: getattr(self, name) for name in names}
+
+    def _run(
+        self,
+        apply: Callable[..., Any],
+        *args: Any,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+        **options: Any,
+    ) -> Any:
+        if self.dropout_rate and not (
+            self.deterministic if deterministic is None else deterministic
+        ):
+            stream = self.rngs if rngs is None else rngs.dropout
+            key = None if stream is None else stream()
+            options |= {"dropout_rate": self.dropout_rate, "dropout_key": key}
+        return apply(self.params, *args, **self._settings, **options)
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)

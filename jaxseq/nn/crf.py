@@ -1,0 +1,34 @@
+"""A linear-chain conditional random field."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxseq.checks import Lengths
+from jaxseq.decoding import crf
+from jaxseq.nn.base import Weights
+from jaxseq.ragged.forms import Sequences
+
+
+class CRF(Weights):
+    """A linear-chain CRF over emissions `[..., num_tags]`. Its weights start at zero."""
+
+    def __init__(
+        self, num_tags: int, *, batch_first: bool = True, param_dtype: DTypeLike = jnp.float32
+    ) -> None:
+        super().__init__(crf.init_crf(num_tags, param_dtype=param_dtype))
+        self.batch_first = batch_first
+
+    def __call__(
+        self, emissions: Sequences, tags: Sequences, lengths: Lengths | None = None
+    ) -> jax.Array:
+        """Returns the log-probability `[batch]` of `tags`. See `crf_log_likelihood`."""
+        return crf.crf_log_likelihood(
+            self.params, emissions, tags, lengths, batch_first=self.batch_first
+        )
+
+    def decode(
+        self, emissions: Sequences, lengths: Lengths | None = None
+    ) -> tuple[Sequences, jax.Array]:
+        """Returns the best tags and their scores `[batch]`. See `crf_decode`."""
+        return crf.crf_decode(self.params, emissions, lengths, batch_first=self.batch_first)

@@ -1,0 +1,75 @@
+"""Data parallelism over the shards of a `Batcher`, on one host or several."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxseq.checks import Axes
+from jaxseq.loops import vary_like
+from jaxseq.numerics import index_tree
+
+__all__ = ["data_mesh", "mean_over_shards", "replicate", "shard"]
+
+T = TypeVar("T")
+
+
+def data_mesh() -> Mesh:
+    """A mesh `[devices]` of every host's devices. Its `size` is the number of shards to deal."""
+    return Mesh(jax.devices(), ("data",), axis_types=(AxisType.Auto,))
+
+
+def shard(tree: T, mesh: Mesh) -> T:
+    """Puts one shard of arrays `[shards, ...]` on each device. Every host passes the same."""
+    _check_shards("shard", tree, mesh)
+    return _place(tree, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+
+
+def replicate(tree: T, mesh: Mesh) -> T:
+    """Puts a whole copy of arrays `[...]` on each device. Every host passes the same."""
+    return _place(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def mean_over_shards(
+    fn: Callable[[Any, Any], tuple[jax.Array, jax.Array]], mesh: Mesh
+) -> Callable[[Any, Any], jax.Array]:
+    """Turns a sum over one shard into a mean over all of them, which can be differentiated.
+
+    Args:
+        fn: `(params, shard) -> (total, count)`: scalars such as a summed loss and its tokens.
+        mesh: The devices.
+
+    Returns:
+        A function of `params` and a pytree of arrays `[shards, ...]`. It divides the sum of all
+        the totals by the sum of all the counts, so an empty shard has no weight.
+    """
+
+    def on_device(params: Any, shards: Any) -> jax.Array:
+        # Gradients are then summed across devices here, never inside a loop of uneven length.
+        sums = fn(vary_like(params, shards), index_tree(shards, 0))
+        total, count = jax.lax.psum(vary_like(sums, shards), mesh.axis_names)
+        return total / jnp.where(count == 0, 1, count)
+
+    whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
+    mapped = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(whole, split), out_specs=whole))
+
+    def mean(params: Any, shards: Any) -> jax.Array:
+        _check_shards("mean_over_shards", shards, mesh)
+        return mapped(params, shards)
+
+    return mean
+
+
+def _check_shards(caller: str, tree: Any, mesh: Mesh) -> None:
+    axes = Axes(caller, shards=mesh.size)
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        axes.check(f"batch{jax.tree_util.keystr(path)}", leaf, "shards ...", None)
+
+
+def _place(tree: T, sharding: NamedSharding) -> T:
+    def place(leaf: Any) -> jax.Array:
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+
+    return jax.tree.map(place, tree)

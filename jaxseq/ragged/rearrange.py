@@ -1,0 +1,223 @@
+"""Operations that move, copy or remove the tokens of each innermost sequence."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxseq.checks import (
+    Axes,
+    Lengths,
+    as_array,
+    as_integers,
+    as_lengths,
+    check_sizes,
+    check_type,
+    invalidate,
+    is_traced,
+    require,
+)
+from jaxseq.ragged import layouts, levels
+from jaxseq.ragged.core import (
+    Ragged,
+    innermost_of,
+    replace_innermost,
+    segments_of,
+    take_sequences,
+    unchecked,
+)
+from jaxseq.ragged.segments import (
+    arange,
+    fits,
+    offsets_of,
+    poison,
+    select_rows,
+    take_rows,
+)
+
+
+def sequence_reverse(x: Ragged) -> Ragged:
+    """Reverses the tokens `[...]` of each sequence.
+
+    Example:
+        >>> jaxseq.sequence_reverse(jaxseq.Ragged.from_list([[1, 2, 3], [], [4, 5]]))
+        Ragged([[3, 2, 1], [], [5, 4]], dtype=int32, capacity=5)
+    """
+    return x.with_flat_values(_reverse(innermost_of(Axes("sequence_reverse"), "x", x)))
+
+
+def sequence_concat(batches: Sequence[Ragged]) -> Ragged:
+    """Joins the i-th sequences of batches of tokens `[...]`. The capacities add up.
+
+    Example:
+        >>> x = jaxseq.Ragged.from_list([[1, 2], []])
+        >>> jaxseq.sequence_concat([x, jaxseq.Ragged.from_list([[3], [4]])])
+        Ragged([[1, 2, 3], [4]], dtype=int32, capacity=4)
+    """
+    if isinstance(batches, Ragged) or not batches:
+        raise ValueError("sequence_concat: `batches` must be a list of at least one Ragged.")
+    axes, first, valid = Axes("sequence_concat"), batches[0], True
+    check_type(axes.caller, "batches[0]", first, Ragged)
+    token = " ".join(f"axis{axis}" for axis in range(1, first.flat_values.ndim))
+    inner = [innermost_of(axes, f"batches[{i}]", x, token) for i, x in enumerate(batches)]
+    for index, x in enumerate(batches):
+        axes.bind("depth", x.depth, f"batches[{index}]")
+        for level, lengths in enumerate(x.nested_lengths[:-1]):
+            axes.bind(f"entries of level {level}", lengths.shape[0], f"batches[{index}]")
+            message = (
+                f"sequence_concat: `batches[{index}]` differs from the first at level {level}."
+            )
+            valid &= require((lengths == first.nested_lengths[level]).all(), message)
+    joined = _concat(inner, valid)
+    if not is_traced([x.lengths for x in inner], valid):
+        joined = unchecked(joined.values, _sum_lengths(inner, np))
+    return replace_innermost(first, joined)
+
+
+def sequence_slice(x: Ragged, offsets: Lengths | int, lengths: Lengths | int) -> Ragged:
+    """Keeps `lengths[i]` tokens `[...]` of sequence i, from its position `offsets[i]`.
+
+    Each is `[batch]`, or one Python integer for all. The capacity stays the same.
+    """
+    axes = Axes("sequence_slice")
+    inner = innermost_of(axes, "x", x)
+    offsets, lengths = (
+        as_lengths(axes, name, inner.lengths * 0 + given if isinstance(given, int) else given)
+        for name, given in (("offsets", offsets), ("lengths", lengths))
+    )
+    beyond = ((offsets < 0) | (lengths > inner.lengths - offsets) | (inner.lengths < 0)).sum()
+    message = "sequence_slice: {n} slices reach beyond the end of their sequence."
+    lengths = invalidate(lengths, require(beyond == 0, message, n=beyond))
+    values = layouts.gather_spans(
+        inner.values, inner.offsets[:-1] + offsets, lengths, inner.capacity
+    )
+    return replace_innermost(x, unchecked(values, lengths))
+
+
+def sequence_expand(
+    x: Any, y: Ragged, *, ref_level: int = -1, capacity: int | None = None
+) -> Ragged:
+    """Repeats the i-th entry of `x` as often as the i-th length of level `ref_level` of `y`.
+
+    If `x` is an array `[batch, ...]`, the result has the structure of `y` down to that level, which
+    undoes a pool. If `x` is a `Ragged`, its innermost sequences are repeated, in one flat batch of
+    `capacity` rows. That defaults to what they need, so traced lengths require it.
+
+    Example:
+        >>> y = jaxseq.Ragged(jnp.zeros(3), [2, 0, 1])
+        >>> jaxseq.sequence_expand(jnp.array([7, 8, 9]), y)
+        Ragged([[7, 7], [], [9]], dtype=int32, capacity=3)
+        >>> jaxseq.sequence_expand(jaxseq.Ragged.from_list([[1, 2], [3], [4]]), y)
+        Ragged([[1, 2], [1, 2], [4]], dtype=int32, capacity=5)
+    """
+    axes = Axes("sequence_expand")
+    check_type(axes.caller, "y", y, Ragged)
+    if not -y.depth <= ref_level < y.depth:
+        raise ValueError(f"sequence_expand: `y` has {y.depth} levels, so no level {ref_level}.")
+    y = _down_to(y, ref_level % y.depth)
+    counts = innermost_of(axes, "y", y)
+    if not isinstance(x, Ragged):
+        axes.check("x", x := as_array(x), "batch ...", None)
+        return y.with_flat_values(_spread(x, counts))
+    x, room = innermost_of(axes, "x", x), [capacity]
+    if not is_traced(counts.lengths):
+        rows = np.repeat(np.arange(len(x)), counts.lengths)
+        rows, valid = np.pad(rows, (0, counts.capacity - len(rows)), constant_values=-1), True
+    else:
+        segments = segments_of(counts)
+        rows, valid = segments.ids, segments.valid
+    if capacity is None and is_traced(x.lengths, rows):
+        raise ValueError("sequence_expand: repeating sequences by traced lengths needs `capacity`.")
+    return take_sequences(x, rows, valid & (x.lengths >= 0).all(), room)
+
+
+def sequence_erase(x: Ragged, tokens: Any) -> Ragged:
+    """Removes the listed `tokens` `[count]` from sequences of integers. The capacity stays.
+
+    Example:
+        >>> jaxseq.sequence_erase(jaxseq.Ragged.from_list([[1, 0, 2], [0]]), [0])
+        Ragged([[1, 2], []], dtype=int32, capacity=4)
+    """
+    axes = Axes("sequence_erase")
+    inner = innermost_of(axes, "x", x, "", jnp.integer)
+    return replace_innermost(x, _erase(inner, as_integers(axes, "tokens", tokens, "count")))
+
+
+def sequence_reshape(x: Ragged, features: int) -> Ragged:
+    """Cuts each sequence's numbers, from tokens `[width]`, into tokens `[features]`.
+
+    Each sequence's `length * width` must be a multiple of `features`.
+    """
+    axes = Axes("sequence_reshape")
+    check_sizes(axes.caller, features=features)
+    inner = innermost_of(axes, "x", x, "width")
+    sizes = inner.lengths * axes["width"]
+    uneven = (sizes % features != 0).sum()
+    message = "sequence_reshape: {n} sequences do not divide into tokens of {features} features."
+    valid = require(uneven == 0, message, n=uneven, features=features)
+    lengths = invalidate(sizes // features, valid)
+    return replace_innermost(x, unchecked(_reshape(inner.values, lengths, features), lengths))
+
+
+def _down_to(y: Ragged, level: int) -> Ragged:
+    """The levels of `y` down to `level`, over placeholder tokens."""
+    values = _down_to(y.values, level - 1) if level else jnp.zeros((y.capacity, 0))
+    return unchecked(values, y.lengths)
+
+
+@jax.jit
+def _reverse(x: Ragged) -> Array:
+    segments = segments_of(x)
+    return poison(take_rows(x.values, segments.mirrored, segments.live), segments.valid)
+
+
+@jax.jit
+def _spread(x: Array, counts: Ragged) -> Array:
+    segments = segments_of(counts)
+    return poison(segments.spread(x), segments.valid)
+
+
+def _sum_lengths(batches: list[Ragged], xp: Any) -> Any:
+    lengths = xp.stack([x.lengths for x in batches])
+    return xp.where((lengths < 0).any(), -1, lengths.sum(0)).astype(np.int32)
+
+
+@jax.jit
+def _concat(batches: list[Ragged], valid: Array) -> Ragged:
+    parts, count = [segments_of(x) for x in batches], len(batches) * len(batches[0])
+    valid &= jnp.stack([part.valid for part in parts]).all()
+    bases = offsets_of(jnp.array([x.capacity for x in batches]))
+    starts = jnp.stack([part.starts + bases[i] for i, part in enumerate(parts)], axis=1)
+    lengths = invalidate(jnp.stack([x.lengths for x in batches], axis=1), valid)
+    values = jnp.concatenate([x.values for x in batches])
+    joined = layouts.gather_spans(
+        values, starts.reshape(count), lengths.reshape(count), values.shape[0]
+    )
+    return unchecked(joined, invalidate(_sum_lengths(batches, jnp), valid))
+
+
+@jax.jit
+def _erase(x: Ragged, tokens: Array) -> Ragged:
+    return keep_tokens(x, ~(x.values[:, None] == tokens[None, :]).any(1))
+
+
+def keep_tokens(x: Ragged, keep: Array) -> Ragged:
+    """Removes from a batch of depth 1 the rows where `keep` is false."""
+    segments = segments_of(x)
+    keep &= segments.live
+    kept = offsets_of(keep)
+    lengths = kept[segments.starts + segments.lengths] - kept[segments.starts]
+    return unchecked(
+        layouts.compact(x.values, keep, x.capacity), invalidate(lengths, segments.valid)
+    )
+
+
+@partial(jax.jit, static_argnums=2)
+def _reshape(values: Array, lengths: Array, features: int) -> Array:
+    rows = (values.size + features - 1) // features
+    values = levels.extend(values.reshape(values.size), rows * features).reshape(rows, features)
+    return poison(select_rows(arange(rows) < jnp.abs(lengths).sum(), values), fits(lengths, rows))
