@@ -22,6 +22,10 @@ class Weights(nnx.Module):
         """The weights as plain arrays, for the pure functions."""
         return jax.tree.map(nnx.Param.get_value, self.weights, is_leaf=_is_variable)
 
+    def assign(self, params: Any) -> None:
+        """Overwrites the weights with plain arrays in the tree of `params`."""
+        jax.tree.map(nnx.Param.set_value, self.weights, params, is_leaf=_is_variable)
+
 
 class Layer(Weights):
     """A module over sequences, with dropout while it is training."""

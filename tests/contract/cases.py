@@ -1,0 +1,253 @@
+"""Every layer and operation, behind one signature: `(params, first, second, **options)`.
+
+`first` and `second` are `Given` batches of tokens `[WIDTH]`, with different lengths.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxseq
+from tests.helpers import normal, randomised
+
+WIDTH = 4
+
+
+class Given(NamedTuple):
+    x: Any
+    lengths: Any = None
+
+    @property
+    def batch(self):
+        return jax.tree.leaves(self)[-1].shape[0]
+
+    def map(self, fn):
+        """Changes the tokens alone, padding included."""
+        tokens, *rest = jax.tree.leaves(self.x)
+        return jax.tree.structure(self.x).unflatten([fn(tokens), *rest])
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    covers: str
+    """The public names that it calls."""
+    apply: Callable
+    """Returns a pair: results in the form of `first`, and results `[batch, ...]`."""
+    init: Callable = dict
+    is_layer: bool = True
+    """Whether it takes every form and has several implementations."""
+    has_backends: bool = True
+    uses_second: bool = False
+
+
+def _recurrent(params, a, b, **options):
+    y, state = jaxseq.apply_recurrent(params, a.x, a.lengths, **options)
+    return y, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), state)
+
+
+def _minimal_gru(params, state, x):
+    gate, candidate = jnp.split(jnp.concatenate([x, state["h"]], axis=1) @ params, 2, axis=1)
+    h = state["h"] + jax.nn.sigmoid(gate) * (jnp.tanh(candidate) - state["h"])
+    return {"h": h, "steps": state["steps"] + 1}, h
+
+
+def _custom(params, a, b, **options):
+    state = {"h": jnp.zeros((a.batch, 3), params.dtype), "steps": jnp.zeros(a.batch, jnp.int32)}
+    return jaxseq.scan_sequences(
+        _minimal_gru, params, a.x, state, lengths=a.lengths, reverse=True, **options
+    )
+
+
+def _split_heads(given, heads):
+    return given.map(lambda x: x[..., : 2 * heads].reshape(*x.shape[:-1], heads, 2))
+
+
+def _dot_product(params, a, b, **options):
+    query, key = _split_heads(a, 2), _split_heads(b, 1)
+    lengths = {"lengths": a.lengths, "key_lengths": b.lengths}
+    return jaxseq.dot_product_attention(query, key, key, **lengths, **options), ()
+
+
+def _self_attention(params, a, b, **options):
+    return jaxseq.apply_attention(params, a.x, lengths=a.lengths, window=(2, 1), **options), ()
+
+
+def _cross_attention(params, a, b, **options):
+    return jaxseq.apply_attention(
+        params, a.x, b.x, lengths=a.lengths, key_lengths=b.lengths, **options
+    ), ()
+
+
+def _encoder(params, a, b, **options):
+    return jaxseq.apply_encoder(params, a.x, a.lengths, **options), ()
+
+
+def _decoder(params, a, b, **options):
+    return jaxseq.apply_decoder(
+        params, a.x, b.x, lengths=a.lengths, memory_lengths=b.lengths, **options
+    ), ()
+
+
+def _transformer(params, a, b, **options):
+    lengths = {"src_lengths": b.lengths, "tgt_lengths": a.lengths}
+    return jaxseq.apply_transformer(params, b.x, a.x, **lengths, **options), ()
+
+
+def _cached_decoder(params, a, b, **options):
+    cache = jaxseq.init_decoder_cache(params, b.x, 12, memory_lengths=b.lengths, **options)
+    return jaxseq.step_transformer(params, cache, a.x, a.lengths, **options)[1], ()
+
+
+def _cached_attention(params, a, b, **options):
+    cache, _ = jaxseq.step_attention(
+        params, jaxseq.init_attention_cache(params, a.batch, 24), *b, **options
+    )
+    return jaxseq.step_attention(params, cache, *a, **options)[1], ()
+
+
+def _ids(given, count=WIDTH):
+    return given.map(lambda x: jnp.argmax(x[..., :count], axis=-1).astype(jnp.int32))
+
+
+def _crf(params, a, b, **options):
+    tags, best = jaxseq.crf_decode(params, a.x, a.lengths, **options)
+    return tags, (jaxseq.crf_log_likelihood(params, a.x, _ids(a), a.lengths, **options), best)
+
+
+def _ctc(params, a, b, **options):
+    lengths = {"lengths": a.lengths, "label_lengths": b.lengths}
+    loss = jaxseq.ctc_loss(a.x, _ids(b, 3), **lengths, blank_id=3, **options)
+    greedy = jaxseq.ctc_greedy_decode(a.x, a.lengths, **options).to_padded(12)
+    return (), (jnp.where(jnp.isinf(loss), 0, loss), greedy)
+
+
+def _embedded(ids):
+    return ids.map(lambda tokens: jnp.asarray(normal(0, WIDTH, 2))[tokens])
+
+
+def _pools(params, a, b):
+    modes = "sum", "mean", "sqrt", "max", "min", "first", "last"
+    return (), [jaxseq.sequence_pool(a.x, mode) for mode in modes]
+
+
+def _scatter(params, a, b):
+    updates = a.map(lambda x: x[:, 0])
+    return (), jaxseq.sequence_scatter(
+        jnp.zeros((len(a.x), WIDTH), a.x.values.dtype), _ids(a), updates
+    )
+
+
+def _operation(name, fn, init=dict, uses_second=False, also=""):
+    def apply(params, a, b):
+        return fn(params, a, b), ()
+
+    return Case(name, f"sequence_{name} {also}", apply, init, False, False, uses_second)
+
+
+def _weights(init, *sizes, **options):
+    return partial(randomised, init, WIDTH, *sizes, **options)
+
+
+_SMALL = {"mlp_features": 6}
+
+CASES = [
+    Case("rnn", "apply_recurrent", _recurrent, _weights(jaxseq.init_rnn, 3, activation="relu")),
+    Case(
+        "lstm",
+        "apply_recurrent",
+        _recurrent,
+        _weights(jaxseq.init_lstm, 5, projection_features=3, bidirectional=True),
+    ),
+    Case("gru", "apply_recurrent", _recurrent, _weights(jaxseq.init_gru, 3, num_layers=2)),
+    Case("custom", "scan_sequences", _custom, lambda: 0.4 * normal(0, WIDTH + 3, 6)),
+    Case("dot_product", "dot_product_attention", _dot_product, uses_second=True),
+    Case(
+        "self_attention",
+        "apply_attention",
+        _self_attention,
+        _weights(jaxseq.init_attention, 2, rotary_base=100.0),
+    ),
+    Case(
+        "cross_attention",
+        "apply_attention",
+        _cross_attention,
+        _weights(jaxseq.init_attention, 2),
+        uses_second=True,
+    ),
+    Case(
+        "encoder",
+        "apply_encoder",
+        _encoder,
+        _weights(jaxseq.init_encoder, 2, num_layers=3, norm_first=True, final_norm=True, **_SMALL),
+    ),
+    Case(
+        "decoder",
+        "apply_decoder",
+        _decoder,
+        _weights(jaxseq.init_decoder_layer, 2, activation="gelu", **_SMALL),
+        uses_second=True,
+    ),
+    Case(
+        "transformer",
+        "apply_transformer",
+        _transformer,
+        _weights(jaxseq.init_transformer, 2, num_encoder_layers=1, num_decoder_layers=1, **_SMALL),
+        uses_second=True,
+    ),
+    Case(
+        "cached_attention",
+        "step_attention",
+        _cached_attention,
+        _weights(jaxseq.init_attention, 2),
+        uses_second=True,
+    ),
+    Case(
+        "cached_decoder",
+        "step_transformer",
+        _cached_decoder,
+        _weights(jaxseq.init_decoder_layer, 2, **_SMALL),
+        uses_second=True,
+    ),
+    Case(
+        "crf",
+        "crf_log_likelihood crf_decode",
+        _crf,
+        partial(randomised, lambda _: jaxseq.init_crf(WIDTH)),
+    ),
+    Case("ctc", "ctc_loss ctc_greedy_decode", _ctc, has_backends=False),
+    Case("pool", "sequence_pool", _pools, is_layer=False, has_backends=False),
+    Case("scatter", "sequence_scatter", _scatter, is_layer=False, has_backends=False),
+    _operation("softmax", lambda _, a, b: jaxseq.sequence_softmax(a.x)),
+    _operation("reverse", lambda _, a, b: jaxseq.sequence_reverse(a.x)),
+    _operation("concat", lambda _, a, b: jaxseq.sequence_concat([a.x, b.x]), uses_second=True),
+    _operation(
+        "slice", lambda _, a, b: jaxseq.sequence_slice(a.x, a.x.lengths // 3, a.x.lengths // 2)
+    ),
+    _operation(
+        "expand",
+        lambda _, a, b: jaxseq.sequence_expand(jaxseq.sequence_pool(b.x, "sum"), a.x),
+        uses_second=True,
+    ),
+    _operation("reshape", lambda _, a, b: jaxseq.sequence_reshape(a.x, 2)),
+    _operation(
+        "conv",
+        lambda p, a, b: jaxseq.sequence_conv(a.x, *p),
+        lambda: (normal(0, 3, WIDTH, 2), normal(1, 2)),
+    ),
+    _operation(
+        "map",
+        lambda p, a, b: a.x.map(lambda x: jnp.log(jnp.abs(x @ p))),
+        lambda: normal(0, WIDTH, 2),
+    ),
+]
+
+INTEGER_CASES = [
+    _operation("erase", lambda _, a, b: _embedded(jaxseq.sequence_erase(_ids(a), [1]))),
+    _operation("enumerate", lambda _, a, b: _embedded(jaxseq.sequence_enumerate(_ids(a), 2))),
+]
+"""These have no gradient."""
