@@ -1,0 +1,166 @@
+"""The one training loop."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxseq import parallel
+from jaxseq.loops import count_blocks
+from jaxseq.train import report
+from jaxseq.train.checkpoints import Checkpoints
+from jaxseq.train.config import Config
+from jaxseq.train.errors import UserError
+from jaxseq.train.folder import RunFolder
+from jaxseq.train.predictor import Network, Predictor
+from jaxseq.train.readers import Example
+from jaxseq.train.splits import checksums, read_splits
+from jaxseq.train.tasks import TASKS
+from jaxseq.train.update import make_optimizer, make_update
+
+
+def train(config: Config, folder: RunFolder) -> dict[str, Any]:
+    """Trains, or resumes, and returns what it writes to `metrics.json`."""
+    began = time.perf_counter()
+    splits = read_splits(config)
+    trainer = _Trainer(config, splits, folder)
+    reading_seconds = time.perf_counter() - began
+    report.say(", ".join(f"{len(x):,} {name} examples" for name, x in splits.items()))
+    with contextlib.ExitStack() as stack:
+        if trainer.writes:
+            stack.enter_context(
+                folder.claim(config, checksums(splits) | {"devices": jax.device_count()})
+            )
+            folder.write_vocabularies(trainer.task.vocabularies)
+        multihost_utils.sync_global_devices("claimed")
+        trainer.fit(
+            stack.enter_context(contextlib.closing(Checkpoints(folder.path / "checkpoints")))
+        )
+        best, position = (
+            Predictor(trainer.task, trainer.network, folder.weights()),
+            trainer.position,
+        )
+        metrics: dict[str, Any] = {
+            name: best.score(splits[name]) for name in ("dev", "test") if name in splits
+        }
+        for example, prediction in zip(
+            shown := splits["dev"][:: max(len(splits["dev"]) // 5, 1)][:5],
+            best.run(shown),
+            strict=True,
+        ):
+            report.say("  " + trainer.task.show(example, prediction))
+        for name, scores in metrics.items():
+            report.say(f"{name}: {report.describe(scores)}")
+        metrics["train"] = {
+            "steps": position.step,
+            "seconds": position.seconds,
+            "tokens_per_second": position.tokens / position.seconds,
+            "batching_seconds": position.input_seconds,
+            "reading_seconds": reading_seconds,
+        }
+        if trainer.writes:
+            folder.write_json("metrics.json", metrics)
+            folder.write("curves.png", report.plot_curves(position.log))
+    return metrics
+
+
+class _Trainer:
+    def __init__(self, config: Config, splits: dict[str, list[Example]], folder: RunFolder) -> None:
+        self.config, self.dev, self.folder = config.train, splits["dev"], folder
+        self.writes, self.mesh = jax.process_index() == 0, parallel.data_mesh()
+        self.task = TASKS[config.task].fit(config, splits["train"])
+        slots = count_blocks(min(self.config.batch_size, len(splits["train"])), self.mesh.size)
+        options = {"seed": self.config.seed, "num_shards": self.mesh.size}
+        self.batcher = self.task.batcher(splits["train"], slots, training=True, **options)
+
+    def fit(self, checkpoints: Checkpoints) -> None:
+        self.network, config = Network(self.task), self.config
+        optimizer = make_optimizer(config, config.epochs * len(self.batcher.plan(0)))
+        self.update = make_update(self.network, optimizer, self.mesh, config.seed)
+        weights = self.network.draw()
+        fresh = jax.device_get((weights, jax.jit(optimizer.init)(weights)))
+        self.state, self.position = checkpoints.restore(parallel.replicate(fresh, self.mesh))
+        if self.position.step:
+            report.say(f"Resuming after step {self.position.step:,}.")
+        saved_at = time.monotonic()
+        while self.position.epoch < config.epochs:
+            for _ in self._run_epoch():
+                if self._all_agree(time.monotonic() - saved_at >= config.checkpoint_seconds):
+                    self._check_weights()
+                    checkpoints.save(self.state, self.position)
+                    saved_at = time.monotonic()
+            self._check_weights()
+            self._end_epoch()
+            checkpoints.save(self.state, self.position)
+
+    def _run_epoch(self) -> Iterator[None]:
+        """Takes the steps that are left of this epoch, and yields between them."""
+        position, began = self.position, time.perf_counter()
+        plan = self.batcher.plan(position.epoch)
+        with report.progress_bar() as bar:
+            title = f"epoch {position.epoch + 1}/{self.config.epochs}"
+            row = bar.add_task(title, total=len(plan), completed=position.batch, status="compiling")
+            for indices in plan[position.batch :]:
+                batch = self.batcher.gather(indices)
+                shards = parallel.shard(batch, self.mesh)
+                position.input_seconds += time.perf_counter() - began
+                self.state, loss = self.update(self.state, shards, np.int32(position.step))
+                if not math.isfinite(loss := float(loss)):
+                    raise self._diverged(f"the loss is {loss}")
+                position.step, position.batch = position.step + 1, position.batch + 1
+                position.loss_sum += loss
+                position.tokens += int(batch.data["tokens"].innermost.lengths.sum())
+                position.seconds += time.perf_counter() - began
+                bar.update(row, advance=1, status=self._status())
+                if position.batch < len(plan):
+                    yield
+                began = time.perf_counter()
+
+    def _end_epoch(self) -> None:
+        position, sign = self.position, 1 if self.task.higher_is_better else -1
+        entry = {
+            "epoch": position.epoch + 1,
+            "step": position.step,
+            "loss": position.loss_sum / position.batch,
+        }
+        line = f"epoch {entry['epoch']}: {self._status()}"
+        position.log.append(entry)
+        position.epoch, position.batch, position.loss_sum = position.epoch + 1, 0, 0.0
+        if position.epoch % self.config.evaluate_every == 0 or position.epoch == self.config.epochs:
+            weights = jax.device_get(self.state[0])
+            position.log[-1]["dev"] = dev = Predictor(self.task, self.network, weights).score(
+                self.dev
+            )
+            line += f", dev {report.describe(dev)}"
+            scores = [sign * next(iter(x["dev"].values())) for x in position.log if "dev" in x]
+            if self.writes and scores[-1] == max(scores):
+                self.folder.write_weights(weights)
+        report.say(line)
+        if self.writes:
+            self.folder.write(
+                "log.jsonl", "".join(json.dumps(x) + "\n" for x in position.log).encode()
+            )
+
+    def _status(self) -> str:
+        at = self.position
+        return f"loss {at.loss_sum / at.batch:.4f}, {at.tokens / at.seconds:,.0f} tokens/s"
+
+    def _all_agree(self, due: bool) -> bool:
+        """Hosts must save together, so the first one's clock decides."""
+        return due if jax.process_count() == 1 else bool(multihost_utils.broadcast_one_to_all(due))
+
+    def _check_weights(self) -> None:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(self.state))):
+            raise self._diverged("the weights are not finite")
+
+    def _diverged(self, sign: str) -> UserError:
+        return UserError(
+            f"{self.folder.path}: {sign} after {self.position.step:,} steps. The last good "
+            "checkpoint is kept; try a lower `train.learning_rate` in a new run."
+        )

@@ -1,0 +1,5 @@
+"""Reads users' files into examples, or says which line is wrong and why."""
+
+from jaxseq.train.readers.examples import Example, read_examples, to_example
+
+__all__ = ["Example", "read_examples", "to_example"]
