@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 
 from jaxseq import Ragged
 
@@ -60,3 +61,12 @@ def score(tree):
     """A scalar that depends on every float entry, and that zeros add nothing to."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
     return sum(jnp.sin(leaf).sum(dtype=jnp.promote_types(leaf.dtype, "float32")) for leaf in leaves)
+
+
+def run_onnx(proto):
+    """Returns a function from a pytree of inputs to a list of outputs."""
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    names = [x.name for x in proto.graph.input]
+    return lambda args: session.run(
+        None, dict(zip(names, map(np.asarray, jax.tree.leaves(args)), strict=True))
+    )

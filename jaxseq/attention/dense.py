@@ -17,7 +17,7 @@ def dense_weights(
     first = jnp.zeros_like(ids)
     queries = Strip.of(pattern.queries, ids, first, sizes[0])
     tile = Tile(pattern, ids, queries, Strip.of(pattern.keys, ids, first, sizes[1]), query.shape[1])
-    return masked_softmax(tile.scores(_read(queries, query), _read(tile.keys, key))), tile
+    return jaxseq_softmax(tile.scores(_read(queries, query), _read(tile.keys, key))), tile
 
 
 def dense_attention(
@@ -30,8 +30,11 @@ def dense_attention(
 
 
 @jax.jit
-def masked_softmax(scores: Array) -> Array:
-    """Softmax over the last axis. A row of minus infinity gives zeros, and so does its gradient."""
+def jaxseq_softmax(scores: Array) -> Array:
+    """Softmax over the last axis. A row of minus infinity gives zeros, and so does its gradient.
+
+    The ONNX export knows it by its name.
+    """
     peak = scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
     weights = jnp.exp(scores - jax.lax.stop_gradient(peak))
     total = weights.sum(-1, keepdims=True)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxseq.checks import Axes, Lengths, as_lengths, check_sizes, invalidate
+from jaxseq.loops import vary_like
 from jaxseq.numerics import wide_dtype
 from jaxseq.ragged import layouts
 from jaxseq.ragged.core import Ragged, unchecked
@@ -110,9 +111,12 @@ def _loss(frames: Form, gold: Form, valid: Array, blank_id: int, bounds: tuple[A
     valid &= steps.valid & marks.valid
     logits = logits.astype(wide_dtype(logits.dtype))
     padded = *pad(logits, steps, bounds[0]), *pad(labels, marks, bounds[1])
-    # Optax's default floor of -1e5 is within reach of a long sequence, and it multiplies by masks.
-    floored = jnp.maximum(padded[0], -1e30), *padded[1:]
-    loss = optax.ctc_loss(*floored, blank_id=blank_id, log_epsilon=-1e30).astype(logits.dtype)
+    # Optax's own floor of -1e5 is within a long sequence's reach. Its loop also starts from this
+    # value, which must therefore vary across devices as the logits do.
+    floor = vary_like(jnp.asarray(-1e30, logits.dtype), padded)
+    with jax.default_matmul_precision("highest"):  # It picks entries by products with one-hots.
+        floored = jnp.maximum(padded[0], floor), *padded[1:]
+        loss = optax.ctc_loss(*floored, blank_id=blank_id, log_epsilon=floor).astype(logits.dtype)
     # A repeated label needs a blank between the two.
     needed = marks.lengths + sum_rows(_repeats(labels, marks), marks)
     impossible = ((steps.lengths < needed) | (loss > 1e29)) & valid

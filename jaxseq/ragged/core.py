@@ -16,7 +16,15 @@ from jaxseq import checks
 from jaxseq.checks import Axes, HostOrDevice, Lengths, as_array, as_lengths, is_traced, numpy_for
 from jaxseq.ragged import layouts, levels, lists
 from jaxseq.ragged.levels import Capacity
-from jaxseq.ragged.segments import Segments, fits, merge_axes, poison, select_rows, take_rows
+from jaxseq.ragged.segments import (
+    Segments,
+    arange,
+    fits,
+    merge_axes,
+    poison,
+    select_rows,
+    take_rows,
+)
 
 
 class Ragged:
@@ -93,9 +101,9 @@ class Ragged:
         lengths, *deeper = nested_lengths
         if not deeper:
             return cls.from_padded(padded, lengths, capacity=capacity)
-        outer = cls.from_padded(padded, lengths, capacity=len(deeper[0]))
+        outer = cls.from_padded(padded, lengths, capacity=np.shape(deeper[0])[0])
         inner = cls.from_nested_padded(outer.values, deeper, capacity=capacity)
-        return cls(inner, outer.lengths, capacity=len(inner))
+        return cls(inner, outer.lengths, capacity=_count(inner))
 
     @classmethod
     def from_mask(cls, padded: Any, mask: Any, *, capacity: int | None = None) -> Ragged:
@@ -212,11 +220,12 @@ class Ragged:
         The capacity defaults to what they need or, if that is traced, to this batch's.
         """
         rows = checks.as_integers(Axes("Ragged.take"), "indices", indices, "count")
-        outside = ((rows < -len(self)) | (rows >= len(self))).sum()
+        batch = _count(self)
+        outside = ((rows < -batch) | (rows >= batch)).sum()
         message = "Ragged.take: {n} of `indices` lie outside the batch of {batch}."
-        valid = checks.require(outside == 0, message, n=outside, batch=len(self))
+        valid = checks.require(outside == 0, message, n=outside, batch=batch)
         room = levels.capacity_per_level("Ragged.take", capacity, self.depth)
-        return take_sequences(self, rows + (rows < 0) * len(self), valid, room)
+        return take_sequences(self, rows + (rows < 0) * batch, valid, room)
 
     def __getitem__(self, index: Any) -> Any:
         """An integer gives one sequence. A slice or an array of integers gives a `Ragged`."""
@@ -308,7 +317,7 @@ def take_sequences(x: Ragged, rows: Any, valid: Any, room: list[int | None]) -> 
     starts = take_rows(x.offsets, rows)
     if not isinstance(x.values, Ragged):
         return unchecked(layouts.gather_spans(x.values, starts, lengths, capacity), lengths)
-    children = layouts.gather_spans(np.arange(1, x.capacity + 1), starts, lengths, capacity) - 1
+    children = layouts.gather_spans(arange(x.capacity) + 1, starts, lengths, capacity) - 1
     return unchecked(take_sequences(x.values, children, (lengths >= 0).all(), room[1:]), lengths)
 
 

@@ -188,7 +188,7 @@ def _sum_lengths(batches: list[Ragged], xp: Any) -> Any:
 
 @jax.jit
 def _concat(batches: list[Ragged], valid: Array) -> Ragged:
-    parts, count = [segments_of(x) for x in batches], len(batches) * len(batches[0])
+    parts, count = [segments_of(x) for x in batches], len(batches) * batches[0].lengths.shape[0]
     valid &= jnp.stack([part.valid for part in parts]).all()
     bases = offsets_of(jnp.array([x.capacity for x in batches]))
     starts = jnp.stack([part.starts + bases[i] for i, part in enumerate(parts)], axis=1)

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import jax
+import rich
 from matplotlib.figure import Figure
 from rich import progress
 
@@ -17,7 +18,7 @@ def progress_bar() -> progress.Progress:
         progress.TimeRemainingColumn(),
         refresh_per_second=2,
         transient=True,
-        disable=jax.process_index() > 0,
+        disable=jax.process_index() > 0 or not rich.get_console().is_terminal,
     )
 
 

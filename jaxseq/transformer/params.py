@@ -55,12 +55,15 @@ class Norm:
             if weight is not None:
                 axes.check(name, weight, "features")
         x = x.astype(wide_dtype(x.dtype))
-        return add_bias(normalize(x, self.scale.astype(x.dtype), self.epsilon), self.bias)
+        return add_bias(jaxseq_normalize(x, self.scale.astype(x.dtype), self.epsilon), self.bias)
 
 
 @jax.jit
-def normalize(x: Float[Array, "rows features"], scale: Array, epsilon: float) -> Array:
-    """Gives each row a mean of 0 and a variance of 1, then scales it."""
+def jaxseq_normalize(x: Float[Array, "rows features"], scale: Array, epsilon: float) -> Array:
+    """Gives each row a mean of 0 and a variance of 1, then scales it.
+
+    The ONNX export knows it by its name.
+    """
     centred = x - x.mean(1, keepdims=True)
     variance = jnp.square(centred).mean(1, keepdims=True)
     return centred * jax.lax.rsqrt(variance + epsilon) * scale[None, :]

@@ -1,0 +1,6 @@
+"""Export to ONNX, with real loops. It needs the `onnx` extra."""
+
+from jaxseq.onnx.exporting import export
+from jaxseq.onnx.graph import ExportError
+
+__all__ = ["ExportError", "export"]

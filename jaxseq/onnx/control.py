@@ -1,0 +1,119 @@
+"""Rules for calls, branches and loops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxseq.onnx.graph import Graph, Tensor
+from jaxseq.onnx.lowering import lower, rule, trace
+from jaxseq.onnx.shapes import flip
+from jaxseq.ragged.segments import select_rows
+
+_TRIP, _CONDITION = jax.core.ShapedArray((), np.int64), jax.core.ShapedArray((), np.bool_)
+
+
+@rule("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+@rule("checkpoint", "remat", "remat2")
+def _(graph: Graph, equation: Any, *inputs: Tensor, **params: Any) -> Any:
+    return lower(
+        graph, next(params[x] for x in ("jaxpr", "call_jaxpr", "call") if x in params), inputs
+    )
+
+
+@rule("platform_index")
+def _(graph: Graph, equation: Any, platforms: Any) -> Any:
+    """Takes the default branch, or else the CPU's."""
+    index = (
+        platforms.index(None) if None in platforms else ["cpu" in x for x in platforms].index(True)
+    )
+    return Tensor.of(np.array(index, np.int32), equation.outvars[0].aval)
+
+
+@rule("cond")
+def _(
+    graph: Graph, equation: Any, index: Tensor, *operands: Tensor, branches: Any, **_: Any
+) -> Any:
+    if index.known:
+        return lower(graph, branches[int(index.source)], operands)
+
+    def choose(graph: Graph, first: int) -> list[Tensor]:
+        """Runs the branch `first` or a later one."""
+        if first == len(branches) - 1:
+            return lower(graph, branches[first], operands)
+        taken, chosen, other = graph.op("Equal", index, np.int32(first)), Graph(graph), Graph(graph)
+        then = chosen.finish(lower(chosen, branches[first], operands))
+        otherwise = other.finish(choose(other, first + 1))
+        results = graph.multi_op(
+            "If", [taken], len(equation.outvars), then_branch=then, else_branch=otherwise
+        )
+        return [Tensor.of(x, var.aval) for x, var in zip(results, equation.outvars, strict=True)]
+
+    return choose(graph, 0) if equation.outvars else []
+
+
+@rule("while")
+def _(
+    graph: Graph,
+    _: Any,
+    *inputs: Tensor,
+    cond_jaxpr: Any,
+    cond_nconsts: int,
+    body_jaxpr: Any,
+    body_nconsts: int,
+) -> Any:
+    for_cond, for_body, start = _split(inputs, cond_nconsts, body_nconsts)
+
+    def wanted(graph: Graph, carry: Sequence[Tensor]) -> Tensor:
+        return lower(graph, cond_jaxpr, [*for_cond, *carry])[0]
+
+    def going_on(graph: Graph, carry: Sequence[Tensor]) -> Tensor:
+        return trace(graph, lambda each: each.any(), [wanted(graph, carry)])[0]
+
+    body = Graph(graph)
+    _trip, _go, *carry = map(body.input, [_TRIP, _CONDITION, *start])
+    after = lower(body, body_jaxpr, [*for_body, *carry])
+    if cond_jaxpr.out_avals[0].ndim:  # Under `vmap`, examples that have finished stand still.
+        moving = wanted(body, carry)
+        after = [
+            trace(body, select_rows, [moving, *pair])[0] for pair in zip(after, carry, strict=True)
+        ]
+    loop = body.finish([going_on(body, after), *after])
+    return list(
+        graph.multi_op("Loop", [None, going_on(graph, start), *start], len(start), body=loop)
+    )
+
+
+@rule("scan")
+def _(
+    graph: Graph, equation: Any, *inputs: Tensor, jaxpr: Any, length: Any, reverse: bool, **_: Any
+) -> Any:
+    results = [var.aval for var in equation.outvars]
+    carried, scanned = (
+        _count_unstacked(results, jaxpr.out_avals),
+        len(inputs) - _count_unstacked(inputs, jaxpr.in_avals),
+    )
+    fixed, start, xs = _split(inputs, len(inputs) - scanned - carried, carried)
+    count, stacks, body = graph.reshape([length], ()), [graph.value(x) for x in xs], Graph(graph)
+    trip, go, *carry = map(body.input, [_TRIP, _CONDITION, *start])
+    index = body.op("Sub", np.int64(-1), trip) if reverse else trip
+    slices = [body.op("Gather", stack, index, axis=0) for stack in stacks]
+    slices = list(map(Tensor.of, slices, jaxpr.in_avals[len(inputs) - scanned :]))
+    loop = body.finish([go, *lower(body, jaxpr, [*fixed, *carry, *slices])])
+    outputs = graph.multi_op("Loop", [count, np.bool_(True), *start], len(results), body=loop)
+    # With no trips, ONNX Runtime cannot know the shape of what would have been stacked.
+    ys = [
+        graph.reshape(y, like.shape)
+        for y, like in zip(outputs[carried:], results[carried:], strict=True)
+    ]
+    return [*outputs[:carried], *(flip(graph, y, [0]) if reverse else y for y in ys)]
+
+
+def _count_unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    """How many of a scan's inputs or outputs have the same rank as they have in its body."""
+    return sum(x.ndim == y.ndim for x, y in zip(outside, inside, strict=True))
+
+
+def _split(inputs: Sequence[Tensor], first: int, second: int) -> tuple[Sequence[Tensor], ...]:
+    return inputs[:first], inputs[first : first + second], inputs[first + second :]

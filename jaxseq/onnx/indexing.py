@@ -1,0 +1,140 @@
+"""Rules for gathers, scatters and sorts.
+
+JAX clamps, fills or drops an index that is out of range, where ONNX fails. So the operand becomes
+rows with one spare row after them, and every index becomes the number of a row.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxseq.onnx.graph import ExportError, Graph, Tensor, element_type, is_static
+from jaxseq.onnx.lowering import jax_rule, node, rule, trace
+
+_SCATTERS = {"scatter": None, "add": "add", "mul": "mul", "min": "min", "max": "max"}
+
+
+class _Rows(NamedTuple):
+    """A gather or scatter as one on the first axis."""
+
+    numbers: Any
+    """The row of each slice, `[*batch, *window]`."""
+    indexed: list[int]
+    """The operand's axes that make up its rows."""
+    whole: list[int]
+    """Its other axes, which every slice takes in full."""
+    order: list[int]
+    """The axis of the gather's result, or of the updates, for each of `[*numbers, *whole]`."""
+
+    @classmethod
+    def of(cls, shape: Any, indices: Any, sizes: Any, numbers: Any, clamp: bool) -> "_Rows":
+        """`numbers` are the dimension numbers of a gather, or of a scatter in the same order."""
+        window_axes, collapsed, mapped, batching, index_batching = numbers
+        kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batching)]
+        whole = [axis for axis in kept if axis not in mapped and sizes[axis] == shape[axis]]
+        indexed = [axis for axis in range(len(shape)) if axis not in whole]
+        windows, batch = [axis for axis in kept if axis in indexed], indices.shape[:-1]
+        grid = (*batch, *(sizes[axis] for axis in windows))
+        rows, inside = jnp.zeros(grid, jnp.int32), jnp.ones(grid, bool)
+        for axis in indexed:
+            rows = rows * shape[axis]
+            if axis in mapped:
+                start = indices[..., mapped.index(axis)].astype(jnp.int32)
+                start = start.reshape((*batch, *[1] * len(windows)))
+                clamped = jnp.maximum(jnp.minimum(start, shape[axis] - sizes[axis]), 0)
+                rows, inside = rows + clamped, inside & (clamped == start)
+                inside &= jnp.asarray(shape[axis]) > 0
+            if axis in batching:
+                rows += lax.broadcasted_iota(jnp.int32, grid, index_batching[batching.index(axis)])
+            if axis in windows:
+                rows += lax.broadcasted_iota(jnp.int32, grid, len(batch) + windows.index(axis))
+        spare = math.prod(shape[axis] for axis in indexed)
+        rows = jnp.minimum(rows, spare) if clamp else jnp.where(inside, rows, spare)
+        order = [axis for axis in range(len(batch) + len(kept)) if axis not in window_axes]
+        order += [window_axes[kept.index(axis)] for axis in (*windows, *whole)]
+        return cls(rows, indexed, whole, order)
+
+    def flatten(self, x: Any, spare: Any) -> Any:
+        """`x` as rows, with a last one of `spare` unless that is `None`."""
+        token = [x.shape[axis] for axis in self.whole]
+        count = math.prod(x.shape[axis] for axis in self.indexed)
+        x = x.transpose((*self.indexed, *self.whole)).reshape(count, *token)
+        return x if spare is None else jnp.concatenate([x, jnp.full((1, *token), spare, x.dtype)])
+
+
+@jax_rule("gather")
+def _(
+    x: Any,
+    indices: Any,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> Any:
+    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+    rows = _Rows.of(x.shape, indices, slice_sizes, dimension_numbers, clamp=not fills)
+    may_be_empty = not is_static([x.shape[axis] for axis in rows.indexed])
+    flat = rows.flatten(x, fill_value if fills else 0 if may_be_empty else None)
+    like = jax.ShapeDtypeStruct((*rows.numbers.shape, *flat.shape[1:]), x.dtype)
+    return node("Gather", [flat, rows.numbers], like, axis=0).transpose(np.argsort(rows.order))
+
+
+@rule("scatter", *(f"scatter{dash}{name}" for name in _SCATTERS for dash in "-_"))
+def _(
+    graph: Graph, equation: Any, *inputs: Tensor, dimension_numbers: Any, mode: Any, **params: Any
+) -> Any:
+    reduction = _SCATTERS[equation.primitive.name.removeprefix("scatter")[1:] or "scatter"]
+    if reduction is None and params["update_jaxpr"] is not None:
+        raise ExportError("ONNX cannot scatter with a function of your own")
+    clamp = mode == lax.GatherScatterMode.CLIP
+    return trace(graph, partial(_scatter, dimension_numbers, clamp, reduction), inputs)
+
+
+def _scatter(numbers: Any, clamp: bool, reduction: Any, x: Any, indices: Any, updates: Any) -> Any:
+    window_axes, inserted, _, batching, _ = numbers
+    window = (updates.shape[axis] for axis in window_axes)
+    sizes = [1 if axis in (*inserted, *batching) else next(window) for axis in range(x.ndim)]
+    rows = _Rows.of(x.shape, indices, sizes, numbers, clamp)
+    flat = rows.flatten(x, 0)
+    updates = updates.transpose(rows.order).reshape(rows.numbers.size, *flat.shape[1:])
+    targets = rows.numbers.reshape(rows.numbers.size, *[1] * len(rows.whole))
+    if reduction is None:
+        flat = node("ScatterND", [flat, _int64(targets.reshape(targets.size, 1)), updates], flat)
+    else:  # ScatterND would race where two updates go to the same row.
+        inputs = flat, jnp.broadcast_to(targets, updates.shape), updates
+        flat = node("ScatterElements", inputs, flat, axis=0, reduction=reduction)
+    axes = [*rows.indexed, *rows.whole]
+    return flat[:-1].reshape([x.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+
+
+def _int64(x: Any) -> Any:
+    """JAX goes on thinking of it as int32."""
+    return node("Cast", [x], x, to=int(element_type(np.int64)))
+
+
+@rule("top_k")
+def _(graph: Graph, equation: Any, x: Tensor, k: Any, axis: int, **_: Any) -> Any:
+    return _top(graph, x, k, axis, largest=True)
+
+
+def _top(graph: Graph, x: Tensor, count: Any, axis: int, largest: bool) -> Any:
+    """Among equals, both JAX and ONNX put the earlier first."""
+    value = graph.cast(x, np.int32) if x.dtype == bool else x
+    values, places = graph.multi_op("TopK", [value, [count]], 2, axis=axis, largest=int(largest))
+    return values, graph.cast(places, np.int32)
+
+
+@rule("sort")
+def _(graph: Graph, equation: Any, *inputs: Tensor, dimension: int, num_keys: int, **_: Any) -> Any:
+    for key in reversed(range(num_keys)):
+        _values, order = _top(graph, inputs[key], inputs[0].shape[dimension], dimension, False)
+        inputs = tuple(
+            Tensor.of(graph.op("GatherElements", x, order, axis=dimension), x) for x in inputs
+        )
+    return inputs
