@@ -71,7 +71,7 @@ def test_loops(name):
 
 
 PRIMITIVES = {
-    "index along an axis": lambda x, i: (x[:, i[0]], jnp.take(x, i, axis=1), x[i[1]]),
+    "index along an axis": lambda x, i: (x[:, i[0]], jnp.take(x, i, axis=1, mode="clip"), x[i[1]]),
     "take along an axis": lambda x, i: jnp.take_along_axis(x, jnp.argsort(-x, axis=1), axis=1),
     "fill": lambda x, i: x.at[i].get(mode="fill", fill_value=7),
     "windows": lambda x, i: jax.vmap(lambda j: lax.dynamic_slice(x, (j, j), (1, 1)))(i),

@@ -15,7 +15,7 @@ from jaxseq.numerics import cast, compute_dtype, wide_dtype
 from jaxseq.ragged.core import unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_alike, check_tokens
 from jaxseq.ragged.reductions import sum_rows
-from jaxseq.ragged.segments import Segments, peek_rows, poison, select_rows
+from jaxseq.ragged.segments import Segments, arange, peek_rows, poison, select_rows, take_rows
 from jaxseq.recurrent.scan import scan_sequences
 
 _FORBIDDEN = -1e30
@@ -135,7 +135,7 @@ def _trace_back(transitions: Array, to_next: Array, scores: Array) -> tuple[Arra
 
 
 def _path_scores(transitions: Array, scores: Array, tags: Array, segments: Segments) -> Array:
-    tags = jnp.clip(select_rows(segments.live, tags), 0, scores.shape[1] - 1)
+    tags = jnp.clip(tags, 0, scores.shape[1] - 1)
     moves = select_rows(segments.positions > 0, transitions[jnp.roll(tags, 1), tags])
     return sum_rows(jax.vmap(peek_rows)(scores, tags) + moves, segments)
 
@@ -146,7 +146,8 @@ def _log_likelihood(
 ) -> Array:
     transitions, scores, segments = _open(params, form)
     totals = _sweep(_sum_paths, transitions, scores, segments, implementation=implementation)
-    path = _path_scores(transitions, scores, gold.open()[0], segments)
+    tags = take_rows(gold.open()[0], arange(scores.shape[0]), segments.live)
+    path = _path_scores(transitions, scores, tags, segments)
     return poison(path - sum_rows(totals, segments), segments.valid & valid)
 
 

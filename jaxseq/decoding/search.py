@@ -30,7 +30,7 @@ def run_search(
     check_sizes(caller, minimum=0, max_length=static["max_length"])
     if static["eos_id"] is not None:
         check_sizes(caller, minimum=0, eos_id=static["eos_id"])
-    start = as_integers(Axes(caller), "start_tokens", start, "batch").astype(jnp.int32)
+    start = jnp.asarray(as_integers(Axes(caller), "start_tokens", start, "batch"), jnp.int32)
     # A plain function may close over weights that change, so only a pytree is compiled just once.
     if not jax.tree_util.all_leaves([step]):
         search = _compiled(search, tuple(static))

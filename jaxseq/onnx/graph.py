@@ -18,6 +18,12 @@ Shape = tuple[Any, ...]
 class ExportError(NotImplementedError):
     """The function does something that has no ONNX counterpart here."""
 
+    primitive = ""
+    line = ""
+
+    def __str__(self) -> str:
+        return f"Cannot export `{self.primitive}` at {self.line}: {self.args[0]}."
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tensor:

@@ -66,12 +66,10 @@ def lower(graph: Graph, closed: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
         try:
             results = _lower_equation(graph, equation, list(map(read, equation.invars)))
         except ExportError as error:
-            if hasattr(error, "located"):
-                raise
-            where = source_info_util.summarize(equation.source_info)
-            located: Any = ExportError(f"Cannot export `{equation.primitive}` at {where}: {error}.")
-            located.located = True
-            raise located from None
+            error.primitive = error.primitive or equation.primitive.name
+            # Inside JAX's own functions there is no line of the user's, but there is further out.
+            error.line = error.line or source_info_util.summarize(equation.source_info)
+            raise
         for var, x in zip(equation.outvars, results, strict=True):
             values[var] = x if isinstance(x, Tensor) else Tensor.of(x, var.aval)
     return list(map(read, jaxpr.outvars))

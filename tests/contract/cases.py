@@ -138,7 +138,7 @@ def _pools(params, a, b):
 def _scatter(params, a, b):
     updates = a.map(lambda x: x[:, 0])
     return (), jaxseq.sequence_scatter(
-        jnp.zeros((len(a.x), WIDTH), a.x.values.dtype), _ids(a), updates
+        jnp.zeros((a.batch, WIDTH), a.x.values.dtype), _ids(a), updates
     )
 
 

@@ -1,0 +1,201 @@
+"""The attention kernel against NumPy, at every size; positions, dropout, caches and errors."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxseq
+from jaxseq import Ragged
+from tests.helpers import assert_close, assert_zero, normal, ragged, randomised, score
+
+
+def brute_force(query, key, value, before, after):
+    key, value = (np.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+    y = np.zeros((*query.shape[:2], value.shape[2]))
+    for at in range(len(query)):
+        seen = slice(max(at - before, 0), at + after + 1)
+        weights = np.exp(np.einsum("hd,khd->hk", query[at], key[seen]) / np.sqrt(query.shape[2]))
+        y[at] = np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), value[seen])
+    return y
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def with_gradients(inputs, options, implementation):
+    def loss(*values):
+        batches = map(Ragged.with_flat_values, inputs, values)
+        y = jaxseq.dot_product_attention(
+            *batches, **dict(options), dropout_key=jax.random.key(0), implementation=implementation
+        )
+        return score(y), y
+
+    return jax.grad(loss, (0, 1, 2), has_aux=True)(*(x.values for x in inputs))
+
+
+SIZES = st.integers(0, 70) | st.sampled_from([15, 16, 17, 31, 32, 33, 63, 64, 65])
+
+
+@pytest.mark.parametrize(
+    ("options", "reach"),
+    [
+        ({}, (99, 99)),
+        ({"is_causal": True}, (99, 0)),
+        ({"window": (20, 3)}, (20, 3)),
+        ({"window": 5, "is_causal": True}, (5, 0)),
+        ({"dropout_rate": 0.3}, None),
+    ],
+)
+@given(lengths=st.lists(st.tuples(SIZES, SIZES), min_size=4, max_size=4))
+def test_any_lengths_agree_with_brute_force(options, reach, lengths):
+    queries, keys = zip(*lengths, strict=True)
+    shapes = (queries, 16, 3), (keys, 2, 3), (keys, 2, 5)
+    inputs = [ragged(i, n, *token, spare=280 - sum(n)) for i, (n, *token) in enumerate(shapes)]
+    options = tuple(options.items())
+    expected = with_gradients(inputs, options, "reference")
+    for implementation in ("narrow", "wide"):
+        assert_close(with_gradients(inputs, options, implementation), expected, 1e-4)
+    if reach:
+        sequences = zip(*(x.to_list() for x in inputs), strict=True)
+        assert_close(expected[1].to_list(), [brute_force(*x, *reach) for x in sequences], 1e-4)
+
+
+@given(total=st.integers(0, 700) | st.sampled_from([233, 234, 235, 467, 468, 469, 700]))
+def test_token_wise_chunks_agree_with_the_reference(total):
+    x = ragged(0, [total // 3, total - total // 3], 4, spare=700 - total)
+    assert_close(encode(x, "narrow"), encode(x, "reference"), 1e-4)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def encode(x, implementation):
+    def loss(params, values):
+        options = {
+            "dropout_rate": 0.2,
+            "dropout_key": jax.random.key(0),
+            "implementation": implementation,
+        }
+        y = jaxseq.apply_encoder(params, x.with_flat_values(values), **options)
+        return score(y), y
+
+    params = randomised(jaxseq.init_encoder_layer, 4, 1, activation="gelu")
+    return jax.grad(loss, (0, 1), has_aux=True)(params, x.values)
+
+
+def test_a_query_with_no_keys_attends_to_zero():
+    x, mask = normal(0, 1, 3, 1, 2), np.array([False, True, True]).reshape(1, 1, 1, 3)
+
+    def first(x, **sight):
+        return jaxseq.dot_product_attention(x, x, x, is_causal=True, **sight)[0, 0].sum()
+
+    assert_zero(jax.value_and_grad(first)(x, mask=mask))
+    assert_zero(jax.value_and_grad(first)(x, bias=np.where(mask, 0, -np.inf).astype("f")))
+
+
+def test_weights_explain_the_output():
+    query, key, value = normal(0, 2, 3, 2, 4), normal(1, 2, 5, 2, 4), normal(2, 2, 5, 2, 4)
+    options = {"lengths": [3, 2], "key_lengths": [0, 4], "window": 1, "scale": 0.3}
+    weights = jaxseq.dot_product_attention_weights(query, key, **options)
+    y = jaxseq.dot_product_attention(query, key, value, **options)
+    assert_close(np.einsum("bhqk,bkhd->bqhd", weights, value), y)
+
+
+def test_attention_dropout_drops_weights_at_its_rate():
+    zeros, values = jnp.zeros((4, 50, 2, 1)), jnp.broadcast_to(jnp.eye(50)[:, None], (4, 50, 2, 50))
+    weights = jaxseq.dot_product_attention(
+        zeros, zeros + 0, values, dropout_rate=0.2, dropout_key=jax.random.key(0)
+    )
+    assert_close(np.unique(weights), np.array([0, 1 / 40]))
+    assert np.mean(weights == 0) == pytest.approx(0.2, abs=0.01)
+    assert len(np.unique(np.asarray(weights).reshape(400, 50), axis=0)) == 400
+
+
+def test_encodings_follow_their_formulas():
+    positions, x = np.array([0, 1, 7]), normal(0, 3, 2, 4)
+    angles = positions[:, None] * 100.0 ** -np.array([[0, 0.5]])
+    waves = np.stack([np.sin(angles), np.cos(angles)], axis=2).reshape(3, 4)
+    assert_close(jaxseq.sinusoidal_encoding(positions, 4, base=100.0), waves)
+    turned = (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * angles)[:, None]
+    assert_close(
+        jaxseq.rotary_encoding(x, positions, base=100.0),
+        np.concatenate([turned.real, turned.imag], 2),
+    )
+
+
+def test_rotary_attention_rotates_queries_and_keys():
+    params, x = randomised(jaxseq.init_attention, 4, 2, rotary_base=9.0), ragged(0, [3, 2], 4)
+
+    def heads(linear, rotate=True):
+        rows = linear.apply(x.values).reshape(5, 2, 2)
+        return x.with_flat_values(
+            jaxseq.rotary_encoding(rows, x.positions, base=9.0) if rotate else rows
+        )
+
+    y = jaxseq.dot_product_attention(
+        heads(params.query), heads(params.key), heads(params.value, False)
+    )
+    assert_close(jaxseq.apply_attention(params, x).values, params.merge(y.values))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", ["attention", "encoder", "decoder"])
+@pytest.mark.parametrize("window", [None, 2])
+def test_cached_steps_equal_one_call(kind, window):
+    params = randomised(getattr(jaxseq, f"init_{kind}"), 8, 4, num_key_heads=2, rotary_base=50.0)
+    x, memory = ragged(0, [9, 2, 5], 8), ragged(1, [3, 4, 0], 8, spare=2)
+    if kind == "decoder":
+        whole = jaxseq.apply_decoder(params, x, memory, window=window)
+        cache = jaxseq.init_decoder_cache(params, memory, 9)
+    else:
+        whole = getattr(jaxseq, f"apply_{kind}")(params, x, is_causal=True, window=window)
+        cache = getattr(jaxseq, f"init_{kind}_cache")(params, 3, 9)
+    step = jaxseq.step_attention if kind == "attention" else jaxseq.step_transformer
+    for counts in np.array([[4, 0, 1], [1, 1, 1], [0, 0, 0], [4, 1, 3]]):
+        expected = jaxseq.sequence_slice(whole, cache.lengths, counts)
+        cache, y = step(
+            params, cache, jaxseq.sequence_slice(x, cache.lengths, counts), window=window
+        )
+        assert_close(y, expected, 1e-4)
+
+
+def test_overflow_is_never_silent():
+    params, x = randomised(jaxseq.init_encoder, 4, 2), normal(0, 2, 3, 4)
+    cache, _ = jaxseq.step_transformer(params, jaxseq.init_encoder_cache(params, 2, 4), x, [3, 1])
+    step = jax.jit(jaxseq.step_transformer)
+    for raising in (jaxseq.step_transformer, jaxseq.checked(step)):
+        with pytest.raises(jaxseq.LengthError, match="needs 6 places, and it has 4"):
+            raising(params, cache, x)
+    cache, y = step(params, cache, x)
+    assert np.isnan(y).all()
+    assert np.isnan(step(params, cache, x[:, :1])[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"mask": np.ones((3, 3), bool)},
+            r"`mask` must be \[batch=3, heads=2, queries=3, keys=3\]",
+        ),
+        ({"mask": np.ones((3, 2, 3, 3), "f")}, "`mask` must be boolean"),
+        ({"bias": np.ones((3, 2, 3, 3), bool)}, "`bias` must be floating"),
+        ({"mask": np.ones((2, 1, 1, 3), bool)}, "`mask` must be"),
+        ({"key": np.ones((1, 3, 4), "f")}, "`key` must be"),
+        ({"key": np.ones((3, 3, 4), "f"), "lengths": [1, 2, 3]}, "Pass `key_lengths` too"),
+        ({"value": np.ones((3, 2, 4), "f")}, "`value` must be"),
+        ({"value": ragged(0, [3, 3, 3], 4)}, "same form"),
+        ({"key": ragged(0, [3, 3, 3], 4), "value": ragged(0, [4, 2, 3], 4)}, "same lengths"),
+        (
+            {"key": ragged(0, [3, 3, 3], 4), "mask": np.ones((1, 1, 1, 1), bool)},
+            "needs padded input",
+        ),
+        ({"window": -1}, "`window` must be at least 0"),
+    ],
+)
+def test_it_names_what_is_wrong(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxseq.apply_attention(
+            randomised(jaxseq.init_attention, 4, 2), np.ones((3, 3, 4), "f"), **options
+        )

@@ -1,0 +1,162 @@
+"""The recurrent engine: its schedule at every size, streaming, dropout and errors."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxseq
+from jaxseq import LSTMState, Ragged
+from tests.helpers import assert_close, normal, ragged, randomised, score
+
+LSTM = randomised(jaxseq.init_lstm, 3, 4, bidirectional=True)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def with_gradients(x, state, implementation):
+    def loss(params, values, state):
+        results = jaxseq.apply_recurrent(
+            params, x.with_flat_values(values), initial_state=state, implementation=implementation
+        )
+        return score(results), results
+
+    return jax.grad(loss, (0, 1, 2), has_aux=True)(LSTM, x.values, state)
+
+
+@pytest.mark.parametrize(
+    ("batch", "capacity"), [(1, 600), (4, 257), (5, 520), (50, 800), (200, 700)]
+)
+@given(data=st.data())
+def test_any_lengths_agree_with_the_reference(batch, capacity, data):
+    """Totals on both sides of a chunk's end, in one lane and in many."""
+    total = data.draw(st.integers(0, capacity) | st.sampled_from([255, 256, 257, capacity]))
+    cuts = data.draw(st.lists(st.integers(0, total), min_size=batch - 1, max_size=batch - 1))
+    x = ragged(0, np.diff([0, *sorted(cuts), total]), 3, spare=capacity - total)
+    state = LSTMState(normal(1, 2, batch, 4), normal(2, 2, batch, 4))
+    expected = with_gradients(x, state, "reference")
+    for implementation in ("narrow", "wide"):
+        assert_close(with_gradients(x, state, implementation), expected, 1e-4)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("init", [jaxseq.init_rnn, jaxseq.init_lstm, jaxseq.init_gru])
+def test_streaming_equals_one_call(init):
+    params, x, lengths = (
+        randomised(init, 3, 4, num_layers=2),
+        normal(0, 3, 6, 3),
+        np.array([6, 0, 3]),
+    )
+    state, pieces = params.zero_state(3), []
+    for start in (0, 2, 4):
+        chunk = x[:, start : start + 2], np.clip(lengths - start, 0, 2)
+        y, state = jaxseq.apply_recurrent(params, *chunk, initial_state=state)
+        pieces.append(y)
+    assert_close((jnp.concatenate(pieces, 1), state), jaxseq.apply_recurrent(params, x, lengths))
+
+
+def test_an_empty_sequence_keeps_its_initial_state():
+    state = LSTMState(normal(1, 2, 2, 4), normal(2, 2, 2, 4))
+    _, final = jaxseq.apply_recurrent(LSTM, ragged(0, [0, 3], 3), initial_state=state)
+    assert_close(jax.tree.map(lambda x: x[:, 0], final), jax.tree.map(lambda x: x[:, 0], state), 0)
+
+
+def test_a_built_in_cell_scans_like_a_python_loop():
+    params, x = randomised(jaxseq.init_gru_cell, 3, 4), normal(0, 2, 5, 3)
+    state, ys = params.zero_state(2), []
+    for time in reversed(range(5)):
+        state, y = jaxseq.gru_cell(params, state, x[:, time])
+        ys.insert(0, y)
+    assert_close(
+        jaxseq.scan_sequences(jaxseq.gru_cell, params, x, reverse=True), (jnp.stack(ys, 1), state)
+    )
+
+
+def test_a_cell_may_close_over_traced_weights():
+    def total(scale):
+        x = Ragged.from_list([[1.0, 2.0], [3.0]], capacity=5)
+        _, state = jaxseq.scan_sequences(lambda _, s, x: (scale * s + x, s), None, x, jnp.ones(2))
+        return state.sum()
+
+    assert_close(jax.value_and_grad(total)(2.0), (8.0 + 5.0, 5.0 + 1.0))
+
+
+def test_layers_run_on_the_innermost_level():
+    inner = ragged(0, [2, 0, 3], 3)
+    (nested, state), (flat, expected) = (
+        jaxseq.apply_recurrent(LSTM, x) for x in (Ragged(inner, [1, 2]), inner)
+    )
+    assert nested.lengths.tolist() == [1, 2]
+    assert_close((nested.values, state), (flat, expected), 0)
+
+
+def test_bfloat16_keeps_a_float32_state():
+    y, state = jaxseq.apply_recurrent(LSTM, normal(0, 2, 5, 3), dtype=jnp.bfloat16)
+    assert (y.dtype, state.h.dtype, state.c.dtype) == (jnp.bfloat16, jnp.float32, jnp.float32)
+
+
+def test_dropout_falls_between_layers_at_its_rate():
+    passing = jaxseq.RNNParams(jnp.eye(50), jnp.zeros((50, 50)), None, "relu")
+    options = {"dropout_rate": 0.25, "dropout_key": jax.random.key(0)}
+    one, two = (
+        jaxseq.apply_recurrent(
+            jaxseq.RecurrentParams(((passing,),) * n), jnp.ones((20, 20, 50)), **options
+        )[0]
+        for n in (1, 2)
+    )
+    assert (one == 1).all()
+    assert_close(np.unique(two), np.array([0, 4 / 3]))
+    assert np.mean(two == 0) == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("x", "h", "c", "message"),
+    [
+        ((3, 1), (3, 4), (3, 4), r"`x` must be \[batch, features=5\], got \(3, 1\)"),
+        (
+            (3, 5),
+            (1, 4),
+            (3, 4),
+            r"`state.h` must be \[batch=3, hidden=4\], got \(1, 4\); batch comes from `x`",
+        ),
+        ((3, 5), (3, 4), (1, 4), "`state.c` must be"),
+        ((3, 5), (3, 4), (3, 1), "`state.c` must be"),
+        ((1, 5), (3, 4), (3, 4), "`state.h` must be"),
+        ((5,), (4,), (4,), "`x` must be"),
+    ],
+)
+def test_cells_never_broadcast(x, h, c, message):
+    params = randomised(jaxseq.init_lstm_cell, 5, 4)
+    for cell in (jaxseq.lstm_cell, jax.jit(jaxseq.lstm_cell)):
+        with pytest.raises(ValueError, match=message):
+            cell(params, LSTMState(jnp.ones(h), jnp.ones(c)), jnp.ones(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"initial_state": LSTM.zero_state(1)}, "`initial_state.h` must be"),
+        ({"initial_state": jnp.ones((2, 3, 4))}, "must be an LSTMState"),
+        ({"lengths": [1, 2]}, "`lengths` must be"),
+        ({"dropout_rate": 0.5}, "needs a `dropout_key`"),
+        ({"implementation": "cudnn"}, "must be one of"),
+    ],
+)
+def test_stacks_name_what_is_wrong(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxseq.apply_recurrent(LSTM, jnp.ones((3, 5, 3)), **options)
+
+
+@pytest.mark.quick
+def test_checked_raises_where_jit_gives_nan():
+    def loss(params, lengths):
+        return jaxseq.apply_recurrent(params, jnp.ones((2, 3, 3)), lengths)[0].sum()
+
+    for fn in (jax.jit(loss), jax.jit(jax.grad(loss))):
+        assert np.isnan(jax.tree.leaves(fn(LSTM, jnp.array([4, 1])))[0]).any()
+        assert_close(jaxseq.checked(fn)(LSTM, jnp.array([3, 1])), fn(LSTM, jnp.array([3, 1])))
+        with pytest.raises(jaxseq.LengthError, match="`lengths` must be at most 3, got 4"):
+            jaxseq.checked(fn)(LSTM, jnp.array([4, 1]))
