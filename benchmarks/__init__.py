@@ -1,0 +1,1 @@
+"""Races jaxseq against its peers. `python -m benchmarks --help` says how."""

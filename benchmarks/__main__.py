@@ -1,0 +1,78 @@
+"""Races jaxseq against its peers. Run nothing else meanwhile."""
+
+import argparse
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import costs
+from benchmarks.race import Race, is_peer
+from benchmarks.rows import OURS, ROWS
+
+_ROOT = Path(__file__).parent
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    suites = [*dict.fromkeys(row.suite for row in ROWS.values()), "costs"]
+    parser.add_argument(
+        "chosen",
+        nargs="*",
+        metavar="SUITE_OR_ROW",
+        default=suites,
+        help=f"of {', '.join(suites)} (default: all)",
+    )
+    parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="leave out the others")
+    parser.add_argument("--treebank", help="a CoNLL-U training file, for the row tagger-epoch")
+    parser.add_argument("--write", action="store_true", help="put the figures in the docs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.chosen) - {*suites, *ROWS}:
+        parser.error(f"no such suite or row: {', '.join(unknown)}")
+    os.environ["JAXSEQ_TREEBANK"] = arguments.treebank or ""
+
+    machine = _alone(costs.describe_machine)
+    path = _ROOT / "results" / f"{machine['platform']}.json"
+    results = json.loads(path.read_text()) if path.exists() else {"machine": machine, "rows": {}}
+    if any(results["machine"][key] != machine[key] for key in ("name", "versions")):
+        results = {"machine": machine, "rows": {}}
+    results["machine"]["peak"] = max(results["machine"]["peak"], machine["peak"])
+    for _ in _measure(arguments.chosen, arguments.only, results):
+        if arguments.write:
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    if arguments.write:
+        from benchmarks.report import write_docs
+
+        write_docs(results, _ROOT.parent / "docs")
+
+
+def _measure(chosen: list[str], only: list[str] | None, results: dict[str, Any]) -> Iterator[None]:
+    """Fills in `results`, and yields after each figure."""
+    with contextlib.closing(Race()) as race:
+        for name, row in ROWS.items():
+            for mode in row.modes if {name, row.suite} & set(chosen) else ():
+                if result := race.run(name, mode, only):
+                    ms = result["ms"]
+                    ratio = min((ms[x] for x in ms if is_peer(x)), default=ms[OURS]) / ms[OURS]
+                    print(
+                        f"{name} {mode}: {ratio:.2f}x;",
+                        ", ".join(f"{x} {t:.4g}" for x, t in ms.items()),
+                        flush=True,
+                    )
+                    results["rows"].setdefault(name, {})[mode] = result
+                    yield
+    for name, measure in costs.COSTS.items() if "costs" in chosen else ():
+        results.setdefault("costs", {})[name] = cost = _alone(measure)
+        print(f"{name}: {cost}", flush=True)
+        yield
+
+
+def _alone(fn: Callable[[], Any]) -> Any:
+    with contextlib.closing(Race()) as race:
+        return race.ask(OURS, fn)
+
+
+if __name__ == "__main__":
+    main()

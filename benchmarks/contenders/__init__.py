@@ -1,0 +1,1 @@
+"""One module for each library. Only a contender's own process imports it."""

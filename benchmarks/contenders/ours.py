@@ -1,0 +1,149 @@
+"""jaxseq, through each interface that users call."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxseq
+from benchmarks.contenders import in_jax
+from benchmarks.workloads import Runner, Workload, mask_of
+
+
+def build_module(workload: Workload, api: Any = jaxseq.nn) -> Any:
+    width, options = (
+        workload.width,
+        {"num_layers": workload.layers, "dropout_rate": workload.dropout},
+    )
+    if workload.recurrent:
+        kind, size = getattr(api, workload.kind.upper()), width
+        options["bidirectional"] = workload.bidirectional
+    else:
+        kind, size = getattr(api, f"Transformer{workload.kind.title()}"), 4
+    options["param_dtype"] = jnp.dtype(workload.dtype)
+    if api is jaxseq.linen:
+        return kind(size, **options)
+    module = kind(width, size, **options, rngs=nnx.Rngs(0))
+    state = {
+        key: workload.weight(key, x.shape) for key, x in jaxseq.interop.state_dict(module).items()
+    }
+    return jaxseq.interop.load_state_dict(module, state)
+
+
+def as_ragged(workload: Workload) -> list[jaxseq.Ragged]:
+    """Every batch in the same capacity."""
+    rows = ((x[mask_of(n)].astype(jnp.dtype(workload.dtype)), n) for x, n in workload.batches())
+    return [jaxseq.Ragged(*pair, capacity=workload.capacity) for pair in rows]
+
+
+def pure(workload: Workload, params: Any, x: Any, lengths: Any = None, **options: Any) -> Any:
+    if workload.dropout:  # A key that the compiler cannot know.
+        seed = jax.tree.leaves(x)[-1].ravel()[0].astype(jnp.int32)
+        options |= {"dropout_rate": workload.dropout, "dropout_key": jax.random.key(seed)}
+    if workload.recurrent:
+        return jaxseq.apply_recurrent(params, x, lengths, **options)[0]
+    if workload.kind == "decoder":
+        return jaxseq.apply_decoder(
+            params, x, x, lengths=lengths, memory_lengths=lengths, **options
+        )
+    return jaxseq.apply_encoder(params, x, lengths, **options)
+
+
+def _rows(y: Any) -> jax.Array:
+    return jax.tree.leaves(y)[0]
+
+
+def _on_ragged(workload: Workload, train: bool, apply: Any, weights: Any, **options: Any) -> Runner:
+    batches, total = [(x,) for x in as_ragged(workload)], workload.lengths[0].sum()
+    rows = lambda *args: _rows(apply(*args))  # noqa: E731
+    return in_jax.runner(workload, train, rows, weights, batches, lambda y: y[:total], **options)
+
+
+def function(workload: Workload, train: bool) -> Runner:
+    return _on_ragged(workload, train, partial(pure, workload), build_module(workload).params)
+
+
+def padded(workload: Workload, train: bool) -> Runner:
+    apply, params = partial(pure, workload), build_module(workload).params
+    return in_jax.runner(workload, train, apply, params, workload.batches())
+
+
+def packed(workload: Workload, train: bool) -> Runner:
+    batches = [
+        (jaxseq.pack_padded_sequence(*batch, batch_first=True),) for batch in workload.batches()
+    ]
+
+    def tokens(data: Any) -> Any:
+        return np.concatenate(jaxseq.unpack_sequence(batches[0][0]._replace(data=data)))
+
+    params = build_module(workload).params
+    return in_jax.runner(
+        workload, train, lambda *a: pure(workload, *a).data, params, batches, tokens
+    )
+
+
+def module(workload: Workload, train: bool) -> Runner:
+    return _on_ragged(
+        workload, train, lambda model, x: model(x), build_module(workload), jit=nnx.jit
+    )
+
+
+def eager(workload: Workload, train: bool) -> Runner:
+    return _on_ragged(
+        workload, train, lambda model, x: model(x), build_module(workload), jit=lambda fn: fn
+    )
+
+
+def linen(workload: Workload, train: bool) -> Runner:
+    leaves = jax.tree.leaves_with_path(build_module(workload).params)
+    params = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    return _on_ragged(
+        workload, train, build_module(workload, jaxseq.linen).apply, {"params": params}
+    )
+
+
+def mapped(workload: Workload, train: bool) -> Runner:
+    """`vmap` over four parts of each batch."""
+    parts = [list(zip(np.split(x, 4), np.split(n, 4), strict=True)) for x, n in workload.batches()]
+    room = max(n.sum() for batch in parts for _, n in batch)
+    ragged = [
+        [jaxseq.Ragged.from_padded(*part, capacity=room) for part in batch] for batch in parts
+    ]
+    batches = [(jax.tree.map(lambda *xs: np.stack(xs), *batch),) for batch in ragged]
+    apply = jax.vmap(lambda params, x: pure(workload, params, x).values, (None, 0))
+
+    def tokens(y: Any) -> Any:
+        return np.concatenate([rows[: n.sum()] for rows, (_, n) in zip(y, parts[0], strict=True)])
+
+    return in_jax.runner(workload, train, apply, build_module(workload).params, batches, tokens)
+
+
+def custom_cell(workload: Workload, train: bool) -> Runner:
+    """One LSTM layer, written as a user would."""
+
+    def cell(params: Any, state: Any, x: jax.Array) -> Any:
+        gates = x @ params.input_kernel + state[0] @ params.recurrent_kernel + params.bias
+        admit, forget, candidate, emit = jnp.split(gates, 4, axis=1)
+        c = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+        h = jax.nn.sigmoid(emit) * jnp.tanh(c)
+        return (h, c), h
+
+    def apply(params: Any, x: Any) -> Any:
+        return jaxseq.scan_sequences(cell, params, x, tuple(params.zero_state(len(x))))
+
+    return _on_ragged(workload, train, apply, build_module(workload).params.layers[0][0])
+
+
+def exported(workload: Workload, train: bool) -> Runner | None:
+    from benchmarks.contenders.ort import session_runner
+
+    if train:
+        return None
+    apply, batches = partial(pure, workload, build_module(workload).params), workload.batches()
+    model = jaxseq.onnx.export(
+        lambda x, lengths: apply(x, lengths), *batches[0]
+    ).SerializeToString()
+    return session_runner(workload, [model] * len(batches), batches)

@@ -1,0 +1,144 @@
+"""Turns results into the tables and the chart of the docs."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmarks.race import is_peer
+from benchmarks.rows import INTERFACES, OURS, ROWS, SORTED
+
+_TITLES = {
+    "wide": "Other sizes and options",
+    "jobs": "Other jobs",
+    "operations": "Sequence operations",
+}
+_MEANS = {
+    "ragged recurrent rows": ["lstm-sentences", "gru-sentences", "lstm-speech"],
+    "Transformer rows": ["encoder-sentences", "encoder-proteins"],
+}
+
+
+def fastest_peer(ms: dict[str, float]) -> str | None:
+    return min(filter(is_peer, ms), key=ms.__getitem__, default=None)
+
+
+def speed_up(ms: dict[str, float]) -> float:
+    return ms[fastest_peer(ms) or OURS] / ms[OURS]
+
+
+def write_docs(results: dict[str, Any], docs: Path) -> None:
+    machine = results["machine"]
+    stem, versions = (
+        f"speed-{machine['platform']}",
+        ", ".join(map(" ".join, machine["versions"].items())),
+    )
+    lines = [
+        f"# Speed on {machine['name']}",
+        "",
+        f"`python -m benchmarks --write` writes this page, and [Speed](speed.md) gives the method. "
+        f"Times are milliseconds for a batch. The libraries are {versions}. "
+        f"The floor assumes {machine['peak'] / 1e9:,.0f} GFLOP/s, the best that a matrix product reached.",
+        "",
+        f"![Speed-up over the fastest peer]({stem}.svg)",
+        *_race(results),
+        *_interfaces(results),
+    ]
+    for suite, title in _TITLES.items():
+        lines += _table(
+            title,
+            "Row|Mode|jaxseq|Fastest peer|Speed-up",
+            [_cells(*x) for x in _select(results, suite)],
+        )
+    lines += _table(
+        "Compile time and memory", "What|Cost", [list(x) for x in results.get("costs", {}).items()]
+    )
+    (docs / f"{stem}.md").write_text("\n".join(lines) + "\n")
+    _chart(results, docs / f"{stem}.svg")
+
+
+def _select(results: dict[str, Any], suite: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for name, row in ROWS.items():
+        if row.suite == suite:
+            yield from ((name, mode, x) for mode, x in results["rows"].get(name, {}).items())
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _cells(name: str, mode: str, result: dict[str, Any]) -> list[str]:
+    ms, peer = result["ms"], fastest_peer(result["ms"]) or OURS
+    ratio = f"{speed_up(ms):.2f}x" + " (slower)" * (speed_up(ms) < 1)
+    return [name, mode, _number(ms[OURS]), f"{_number(ms[peer])} ({peer})", ratio]
+
+
+def _table(title: str, header: str, rows: list[list[str]]) -> list[str]:
+    grid = [header.split("|"), ["---"] * len(header.split("|")), *rows]
+    return ["", f"## {title}", "", *(f"| {' | '.join(cells)} |" for cells in grid)] if rows else []
+
+
+def _race(results: dict[str, Any]) -> list[str]:
+    rows, race = [], list(_select(results, "race"))
+    for name, mode, result in race:
+        floor = 1e3 * ROWS[name].workload.operations(mode == "train") / results["machine"]["peak"]
+        extra = result["ms"][SORTED], floor, result["first_call_seconds"]
+        rows.append(_cells(name, mode, result) + list(map(_number, extra)))
+    means = {
+        title: [speed_up(x["ms"]) for name, _, x in race if name in names]
+        for title, names in _MEANS.items()
+    }
+    means["ragged rows against hand-sorted PyTorch"] = [
+        x["ms"][SORTED] / x["ms"][OURS] for name, _, x in race if name != "lstm-full"
+    ]
+    summary = "; ".join(
+        f"{title} {statistics.geometric_mean(x):.2f}x" for title, x in means.items() if x
+    )
+    header = "Row|Mode|jaxseq|Fastest peer|Speed-up|Hand-sorted|Floor|First call, s"
+    return [*_table("The race", header, rows), "", f"Geometric means: {summary}."]
+
+
+def _interfaces(results: dict[str, Any]) -> list[str]:
+    rows = []
+    for name, mode, result in _select(results, "race"):
+        ms = result["ms"]
+        bases = [ms.get("ONNX Runtime") if x.endswith("exported") else ms[OURS] for x in INTERFACES]
+        rows.append(
+            [
+                name,
+                mode,
+                *(
+                    f"{ms[x] / base:.2f}" if x in ms and base else ""
+                    for x, base in zip(INTERFACES, bases, strict=True)
+                ),
+            ]
+        )
+    header = "|".join(["Row", "Mode", *(x.removeprefix(f"{OURS} ") for x in INTERFACES)])
+    note = "Each time is a multiple of the jitted function's on a `Ragged`, but an exported model's is a multiple of PyTorch's export."
+    return [*_table("Interfaces", header, rows), "", note]
+
+
+def _chart(results: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes, race = figure.subplots(), list(_select(results, "race"))
+    names = list(dict.fromkeys(name for name, *_ in race))
+    for mode, shift in (("infer", -0.2), ("train", 0.2)):
+        ratios = {names.index(name) + shift: speed_up(x["ms"]) for name, m, x in race if m == mode}
+        axes.bar_label(
+            axes.barh(list(ratios), list(ratios.values()), 0.38, label=mode), fmt=" {:.1f}x"
+        )
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        yticks=range(len(names)),
+        yticklabels=names,
+        xlabel="speed-up over the fastest peer",
+        xmargin=0.1,
+    )
+    axes.set_title(results["machine"]["name"], fontsize=10)
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxseq"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

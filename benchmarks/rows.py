@@ -1,0 +1,111 @@
+"""Every row of the benchmark, and who runs in it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from benchmarks.workloads import Workload
+
+OURS, SORTED = "jaxseq", "hand-sorted"
+
+# By name: a function of `benchmarks.contenders`, from `(workload, train)` to a `Runner` or `None`.
+Contenders = dict[str, str]
+PYTORCH = {"PyTorch packed": "pytorch.packed", "PyTorch padded": "pytorch.padded"}
+PEERS = PYTORCH | {
+    "Flax": "flax_nnx.padded",
+    "Keras": "keras_jax.padded",
+    "ONNX Runtime": "ort.from_pytorch",
+}
+INTERFACES = {
+    f"{OURS} {name}": f"ours.{function}"
+    for name, function in {
+        "padded": "padded",
+        "packed": "packed",
+        "NNX": "module",
+        "Linen": "linen",
+        "eager": "eager",
+        "vmap": "mapped",
+        "exported": "exported",
+    }.items()
+}
+
+
+class Row(NamedTuple):
+    suite: str
+    workload: Workload
+    contenders: Contenders
+    modes: tuple[str, ...] = ("infer", "train")
+    arguments: tuple[str, ...] = ()
+    rounds: int = 7
+
+
+_LSTM, _ENCODER = Workload("lstm"), Workload("encoder")
+_ONE_WAY = Workload("lstm", layers=1, bidirectional=False)
+_RACE = {
+    "lstm-sentences": _LSTM,
+    "gru-sentences": Workload("gru"),
+    "lstm-speech": Workload("lstm", "speech", batch=16, width=128, layers=1),
+    "encoder-sentences": _ENCODER,
+    "encoder-proteins": Workload("encoder", "proteins", batch=16),
+    "lstm-full": replace(_ONE_WAY, corpus="full"),
+}
+_VARIANTS = {
+    "width-32": {"width": 32},
+    "width-1024": {"width": 1024, "batch": 16, "layers": 1},
+    "batch-1": {"batch": 1},
+    "batch-2048": {"batch": 2048, "width": 64, "layers": 1},
+    "outlier": {"corpus": "outlier", "batch": 32, "width": 96},
+    "nearly-empty": {"batch": 8, "capacity_factor": 30},
+    "uniform": {"corpus": "uniform", "batch": 24, "width": 160},
+    "bimodal": {"corpus": "bimodal", "batch": 40, "width": 192, "layers": 1},
+    "dropout": {"dropout": 0.1},
+    "bfloat16": {"dtype": "bfloat16", "batch": 32, "layers": 1},
+}
+_OPERATIONS = "pool sum,pool mean,pool max,pool last,softmax,reverse,concat,slice,expand,conv,reshape,mask,enumerate,erase,scatter"
+
+
+def _job(name: str, workload: Workload, *modes: str, rounds: int = 3) -> Row:
+    contenders = {OURS: f"jobs_ours.{name}", "PyTorch": f"jobs_pytorch.{name}"}
+    return Row("jobs", workload, contenders, modes or ("infer",), rounds=rounds)
+
+
+def _rows() -> dict[str, Row]:
+    ours, rows = {OURS: "ours.function"}, {}
+    for name, workload in _RACE.items():
+        others = (
+            INTERFACES
+            if name in ("lstm-sentences", "encoder-sentences")
+            else dict([*INTERFACES.items()][:1])
+        )
+        rows[name] = Row("race", workload, ours | others | PEERS | {SORTED: "pytorch.hand_sorted"})
+    wide = {
+        f"{x.kind}-{name}": replace(x, **change)
+        for x in (_LSTM, _ENCODER)
+        for name, change in _VARIANTS.items()
+    }
+    wide |= {"rnn-sentences": Workload("rnn"), "decoder-sentences": Workload("decoder", batch=32)}
+    wide["encoder-full"] = replace(_ENCODER, corpus="full")
+    rows |= {name: Row("wide", workload, ours | PEERS, rounds=3) for name, workload in wide.items()}
+    rows["custom-cell"] = Row("wide", _ONE_WAY, {OURS: "ours.custom_cell"} | PEERS, rounds=3)
+    for name, workload in (("lstm", _LSTM), ("encoder", _ENCODER)):
+        rows[f"{name}-vs-torch.compile"] = Row(
+            "wide", workload, ours | {"torch.compile": "pytorch.compiled"}, rounds=3
+        )
+    rows |= {
+        "greedy-decoding": _job("decode", Workload("decoder", batch=16)),
+        "beam-decoding": _job("beam", Workload("decoder", batch=4)),
+        "streaming-step": _job("stream", Workload("lstm", batch=1, bidirectional=False)),
+        "crf-17-tags": _job("crf", replace(_LSTM, width=17), "infer", "train"),
+        "unpad-and-pad": _job("convert", _LSTM),
+        "batching-an-epoch": _job("batcher", replace(_LSTM, batch=3200)),
+        "tagger-epoch": _job("tagger", _LSTM, "train", rounds=1),
+    }
+    contenders = {OURS: "operations.ragged", "padded JAX": "operations.padded"}
+    for name in _OPERATIONS.split(","):
+        for batch in (64, 640):
+            rows[f"{name}, batch {batch}"] = Row(
+                "operations", replace(_LSTM, batch=batch), contenders, ("infer",), (name,), 3
+            )
+    return rows
+
+
+ROWS = _rows()
