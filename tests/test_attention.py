@@ -84,6 +84,16 @@ def encode(x, implementation):
     return jax.grad(loss, (0, 1), has_aux=True)(params, x.values)
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 40, 40), (1, 2, 40, 1), (2, 1, 1, 40)])
+def test_a_bias_across_tiles_agrees_with_the_reference(shape):
+    def loss(bias, implementation):
+        x, options = normal(0, 2, 40, 2, 3), {"lengths": [40, 19], "is_causal": True}
+        return score(jaxseq.dot_product_attention(x, x, x, bias=bias, implementation=implementation, **options))
+
+    run = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    assert_close(run(normal(1, *shape), "auto"), run(normal(1, *shape), "reference"))
+
+
 def test_a_query_with_no_keys_attends_to_zero():
     x, mask = normal(0, 1, 3, 1, 2), np.array([False, True, True]).reshape(1, 1, 1, 3)
 

@@ -206,6 +206,6 @@ def _for_groups(heads: Heads, wide: bool, body: Callable[[_Group, Any], Any], ca
 
 
 def _add_to_bias(d_bias: Array, tile: Tile, d_scores: Array) -> Array:
-    shared = tuple(axis for axis, size in enumerate(d_bias.shape) if size == 1)
-    update = jnp.where(tile.visible(), d_scores, 0).sum(shared, keepdims=True)
-    return d_bias.at[tile.index(d_bias)].add(update, mode="drop", wrap_negative_indices=False)
+    index = (jnp.broadcast_to(at, d_scores.shape) for at in tile.index(d_bias))
+    update = jnp.where(tile.visible(), d_scores, 0)
+    return d_bias.at[tuple(index)].add(update, mode="drop", wrap_negative_indices=False)
