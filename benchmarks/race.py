@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import statistics
 import time
+import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -35,8 +36,12 @@ class Race:
     def run(self, name: str, mode: str, only: list[str] | None = None) -> dict[str, Any] | None:
         """Returns each contender's median milliseconds for a batch, and its seconds to compile."""
         row = ROWS[name]
-        entrants = [x for x in row.contenders if not only or x in only]
-        ready = {x: result for x in entrants if (result := self.ask(x, _prepare, name, mode, x))}
+        ready, to_beat = {}, np.inf
+        for contender in (x for x in row.contenders if not only or x in only):
+            limit = 3 * to_beat if is_peer(contender) else np.inf
+            if result := self.ask(contender, _prepare, name, mode, contender, limit):
+                ready[contender], seconds = result[:2], result[2]
+                to_beat = min(to_beat, seconds) if is_peer(contender) else to_beat
         if OURS not in ready:
             return None
         if not row.workload.dropout:
@@ -70,7 +75,8 @@ def _check(name: str, digests: dict[str, Any], dtype: str) -> None:
                 raise AssertionError(f"{name}: {contender} differs from {OURS} by {error:.2g}.")
 
 
-def _prepare(name: str, mode: str, contender: str) -> tuple[float, Any] | None:
+def _prepare(name: str, mode: str, contender: str, limit: float) -> tuple[float, Any, float] | None:
+    """Warms a contender up, unless its first batch takes more than `limit` seconds when warm."""
     warnings.simplefilter("ignore")
     row = ROWS[name]
     module, function = row.contenders[contender].split(".")
@@ -81,13 +87,16 @@ def _prepare(name: str, mode: str, contender: str) -> tuple[float, Any] | None:
         return None
     if (runner := build(*row.arguments, row.workload, mode == "train")) is None:
         return None
-    _runners["current"], first_call, digest = runner, 0.0, None
-    for index, call in enumerate(runner.calls[runner.warm_up]):
-        began, result = time.perf_counter(), call()
-        if index == 0:
-            first_call = time.perf_counter() - began
-            digest = runner.digest and np.asarray(runner.digest(result), np.float64)
-    return first_call, digest
+    _runners["current"], warm_up = runner, runner.calls[runner.warm_up]
+    if not warm_up:
+        return 0.0, None, np.inf
+    began, result = time.perf_counter(), warm_up[0]()
+    first_call = time.perf_counter() - began
+    if (seconds := min(timeit.repeat(warm_up[0], number=1, repeat=1 + (first_call < 2)))) > limit:
+        return None
+    for call in warm_up[1:]:
+        call()
+    return first_call, runner.digest and np.asarray(runner.digest(result), np.float64), seconds
 
 
 def _time() -> float:

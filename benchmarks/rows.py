@@ -9,7 +9,7 @@ OURS, SORTED = "jaxseq", "hand-sorted"
 
 # By name: a function of `benchmarks.contenders`, from `(workload, train)` to a `Runner` or `None`.
 Contenders = dict[str, str]
-PYTORCH = {"PyTorch packed": "pytorch.packed", "PyTorch padded": "pytorch.padded"}
+PYTORCH = {"PyTorch padded": "pytorch.padded", "PyTorch packed": "pytorch.packed"}
 PEERS = PYTORCH | {
     "Flax": "flax_nnx.padded",
     "Keras": "keras_jax.padded",
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     contenders: Contenders
     modes: tuple[str, ...] = ("infer", "train")
     arguments: tuple[str, ...] = ()
-    rounds: int = 7
+    rounds: int = 5
 
 
 _LSTM, _ENCODER = Workload("lstm"), Workload("encoder")

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from jaxseq.autodiff import floats, pull_back
 from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import count_blocks, repeat
+from jaxseq.loops import count_blocks, known, most_of_any_example, repeat
 from jaxseq.numerics import add_trees, cast_like, wide_dtype, zeros_like
 from jaxseq.ragged.segments import arange, select_rows
 
@@ -55,54 +55,74 @@ class TokenMap:
         return self._on(arange(tokens.rows) < tokens.total, tokens.params, tokens.xs)
 
     def forward(self, tokens: Tokens, *, save: bool, wide: bool) -> tuple[Any, None]:
-        size = _chunk_size(tokens.rows, wide)
-        if size == tokens.rows:
+        if not (runs := _runs(tokens, wide, large_too=True)):
             return self.reference(tokens), None
 
-        def run_chunk(index: Array, outputs: Any) -> Any:
-            start, rows = _locate(index, size, tokens.rows)
-            ys = self._on(rows < tokens.total, tokens.params, _read(tokens.xs, start, size))
+        def run_chunk(run: _Run, index: Array, outputs: Any) -> Any:
+            start, rows = run.locate(index, tokens.rows)
+            ys = self._on(rows < tokens.total, tokens.params, _read(tokens.xs, start, run.size))
             return _write(outputs, start, ys)
 
         outputs = zeros_like(jax.eval_shape(self.fn, tokens.params, tokens.xs))
-        return repeat(count_blocks(tokens.total, size), run_chunk, outputs), None
+        for run in runs:
+            outputs = repeat(run.count, partial(run_chunk, run), outputs)
+        return outputs, None
 
     def backward(
         self, tokens: Tokens, outputs: Any, saved: None, cotangents: Any, *, wide: bool
     ) -> Any:
-        size = _chunk_size(tokens.rows, wide)
-        if size == tokens.rows:
+        if not (runs := _runs(tokens, wide, large_too=wide)):
             return pull_back(self.reference, (tokens,), cotangents)[0]
 
-        def run_chunk(index: Array, carry: Any) -> Any:
-            start, rows = _locate(index, size, tokens.rows)
-            fn = partial(self._on, (index * size <= rows) & (rows < tokens.total))
-            xs, d_ys = _read((tokens.xs, cotangents), start, size)
+        def run_chunk(run: _Run, index: Array, carry: Any) -> Any:
+            start, rows = run.locate(index, tokens.rows)
+            fn = partial(self._on, (run.first + index * run.size <= rows) & (rows < tokens.total))
+            xs, d_ys = _read((tokens.xs, cotangents), start, run.size)
             d_params, d_xs = pull_back(fn, (tokens.params, xs), d_ys)
             return add_trees(carry[0], d_params), _write(carry[1], start, d_xs)
 
         params, xs, _ = floats(tokens)
         carry = zeros_like(params, wide_dtype), zeros_like(xs)
         # Last to first, so that the rows two chunks share end up with the earlier one's gradient.
-        d_params, d_xs = repeat(count_blocks(tokens.total, size), run_chunk, carry, reverse=True)
-        return floats(Tokens(cast_like(d_params, params), d_xs, tokens.total))
+        for run in reversed(runs):
+            carry = repeat(run.count, partial(run_chunk, run), carry, reverse=True)
+        return floats(Tokens(cast_like(carry[0], params), carry[1], tokens.total))
 
     def _on(self, live: Array, params: Any, xs: Any) -> Any:
         clear = partial(tree_map, partial(select_rows, live))
         return clear(self.fn(params, clear(xs)))
 
 
-def _chunk_size(rows: int, wide: bool) -> int:
-    """Chunks of equal size, small enough for a CPU's cache or large enough to fill a GPU."""
-    if jax.export.is_symbolic_dim(rows):
-        return rows
-    return count_blocks(rows, count_blocks(rows, 32768 if wide else 256))
+class _Run(NamedTuple):
+    """`count` chunks of `size` rows, from row `first`."""
+
+    first: Any
+    count: Array
+    size: int
+
+    def locate(self, index: Array, rows: int) -> tuple[Array, Array]:
+        """A chunk's first row and all its rows. The last chunk may overlap the one before it."""
+        start = jnp.minimum(self.first + index * self.size, rows - self.size)
+        return start, start + arange(self.size)
 
 
-def _locate(index: Array, size: int, rows: int) -> tuple[Array, Array]:
-    """A chunk's first row and all its rows. The last chunk may overlap the one before it."""
-    start = jnp.minimum(index * size, rows - size)
-    return start, start + arange(size)
+def _runs(tokens: Tokens, wide: bool, large_too: bool) -> list[_Run]:
+    """Large chunks, which multiply fastest, then small ones for the rest. None for a small buffer.
+
+    A backward pass holds more of each row, so on a CPU only middling chunks stay in cache.
+    """
+    rows, total = known(tokens.rows, 0), most_of_any_example(tokens.total)
+    small, large = (8192, 32768) if wide else (120, 480)
+    if rows <= (large if wide else small):
+        return []
+    if rows < 2 * large or not large_too:
+        size = count_blocks(rows, count_blocks(rows, 2 * small))
+        return [_Run(0, count_blocks(total, size), size)]
+    bulk = (total + small - 1) // large
+    return [
+        _Run(0, bulk, large),
+        _Run(bulk * large, count_blocks(total - bulk * large, small), small),
+    ]
 
 
 def _read(tree: Any, start: Array, size: int) -> Any:

@@ -88,7 +88,11 @@ def encode(x, implementation):
 def test_a_bias_across_tiles_agrees_with_the_reference(shape):
     def loss(bias, implementation):
         x, options = normal(0, 2, 40, 2, 3), {"lengths": [40, 19], "is_causal": True}
-        return score(jaxseq.dot_product_attention(x, x, x, bias=bias, implementation=implementation, **options))
+        return score(
+            jaxseq.dot_product_attention(
+                x, x, x, bias=bias, implementation=implementation, **options
+            )
+        )
 
     run = jax.jit(jax.value_and_grad(loss), static_argnums=1)
     assert_close(run(normal(1, *shape), "auto"), run(normal(1, *shape), "reference"))

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxseq.attention.dense import dense_weights
-from jaxseq.attention.kernel import Heads, attend
+from jaxseq.attention.kernel import attend
 from jaxseq.attention.sight import Sight, SightOptions, as_forms, as_sight
+from jaxseq.attention.tiles import Heads
 from jaxseq.checks import Axes, Lengths, check_sizes
 from jaxseq.kernels import Implementation
 from jaxseq.noise import Noise

@@ -1,5 +1,6 @@
 """Multi-head attention: self, cross, and cached."""
 
+import dataclasses
 from functools import partial
 from typing import Any, Unpack
 
@@ -9,9 +10,10 @@ from jaxtyping import Array, Float
 
 from jaxseq.attention.cache import KVCache, check_cache, check_room
 from jaxseq.attention.dot_product import Opened, weights_of
-from jaxseq.attention.kernel import Heads, attend
+from jaxseq.attention.kernel import attend
 from jaxseq.attention.projections import AttentionParams
 from jaxseq.attention.sight import Sight, SightOptions, Window, as_forms, as_sight
+from jaxseq.attention.tiles import Heads
 from jaxseq.checks import Lengths, check_type
 from jaxseq.kernels import Implementation
 from jaxseq.noise import Noise
@@ -137,7 +139,7 @@ def attend_with_cache(
         return None, attend(Heads(*projected, sight.pattern(queries, keys, noise)), implementation)
     extended = cache.append(key, value, keys)
     pattern = sight.pattern(queries, extended.spans, noise, cache.lengths)
-    pattern = pattern.replace(bounds=(sight.bounds[0], cache.max_length))
+    pattern = dataclasses.replace(pattern, bounds=(sight.bounds[0], cache.max_length))
     heads = Heads(query.astype(cache.keys.dtype), *extended.flat(), pattern)
     return extended, attend(heads, implementation)
 

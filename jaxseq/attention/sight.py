@@ -43,11 +43,14 @@ class Sight:
     bias: Array | None
     window: tuple[int | None, int | None] = dataclasses.field(metadata={"static": True})
     bounds: tuple[Any, Any] = dataclasses.field(metadata={"static": True})
+    fill: tuple[float, float] = dataclasses.field(metadata={"static": True})
 
     def pattern(self, queries: Segments, keys: Any, noise: Noise, offsets: Any = None) -> Pattern:
         """`keys` is anything with `starts` and `lengths`."""
         spans = Spans(queries.starts, queries.lengths), Spans(keys.starts, keys.lengths)
-        return Pattern(*spans, offsets, self.mask, self.bias, noise, self.window, self.bounds)
+        return Pattern(
+            *spans, offsets, self.mask, self.bias, noise, self.window, self.bounds, self.fill
+        )
 
 
 def as_sight(
@@ -78,7 +81,8 @@ def as_sight(
             raise ValueError(f"{axes.caller}: `{prefix}{name}` needs padded input.")
         full = {"batch": axes["batch"], "heads": axes["heads"], "queries": bounds[0]}
         _check_dense(axes.caller, prefix + name, dense, kind, full | {"keys": bounds[1]})
-    return Sight(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds)
+    fill = queries.fill, 0.5 if keys is None else keys.fill
+    return Sight(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds, fill)
 
 
 def as_forms(

@@ -41,8 +41,34 @@ class Pattern:
     """How far before and after its own position a query sees. `None` means all the way."""
     bounds: tuple[Any, Any] = dataclasses.field(default=(None, None), metadata={"static": True})
     """Static bounds on the query and key lengths, where they are known."""
+    fill: tuple[float, float] = dataclasses.field(default=(1, 1), metadata={"static": True})
+    """A guess at the share of the query and key rows that hold a token, for tuning."""
 
-    replace = dataclasses.replace
+
+class Heads(NamedTuple):
+    """The kernel's inputs, all of one dtype. The queries lie end to end and are already scaled."""
+
+    query: Float[Array, "rows heads dim"]
+    key: Float[Array, "key_rows key_heads dim"]
+    value: Float[Array, "key_rows key_heads value_dim"]
+    pattern: Pattern
+
+    @property
+    def batch(self) -> int:
+        return self.pattern.queries.lengths.shape[0]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (*self.query.shape[:2], self.value.shape[2])
+
+    @property
+    def sizes(self) -> tuple[Any, Any]:
+        """Bounds on the query and key lengths, if only the sizes of their buffers."""
+        queries, keys = self.pattern.bounds
+        return (
+            self.query.shape[0] if queries is None else queries,
+            self.key.shape[0] if keys is None else keys,
+        )
 
 
 class Strip(NamedTuple):
@@ -131,9 +157,15 @@ def over_keys(weights: Array, per_key: Array) -> Array:
     return _per_head("thqk,thkd->thqd", weights, per_key)
 
 
-def over_queries(weights: Array, per_query: Array, key_heads: int) -> Array:
-    """`[tiles, heads, queries, keys]` by `[tiles, heads, queries, dim]`, summed for each key."""
-    return _product("thqk,thqd->thkd", _regroup(weights, key_heads), _regroup(per_query, key_heads))
+def by_column(per_query: Array, key_heads: int) -> Array:
+    """`[tiles, heads, queries, dim]` as `[tiles, key heads, dim, queries of those heads]`."""
+    return _regroup(per_query, key_heads).swapaxes(2, 3)
+
+
+def over_queries(columns: Array, weights: Array) -> Float[Array, "tiles keys key_heads dim"]:
+    """The result of `by_column` by `[tiles, heads, queries, keys]`, summed over queries."""
+    weights = _regroup(weights, columns.shape[1]).astype(columns.dtype)
+    return _product("thdq,thqk->thdk", columns, weights).transpose(0, 3, 1, 2)
 
 
 def _per_head(formula: str, left: Array, right: Array) -> Array:

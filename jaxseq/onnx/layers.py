@@ -11,7 +11,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxseq.attention.dense import dense_attention
-from jaxseq.attention.kernel import Attention, Heads
+from jaxseq.attention.kernel import Attention
+from jaxseq.attention.tiles import Heads
 from jaxseq.kernels import Kernel
 from jaxseq.numerics import index_tree, stack_trees
 from jaxseq.onnx.graph import Graph, Tensor

@@ -37,6 +37,11 @@ class Form(abc.ABC):
         return False
 
     @property
+    def fill(self) -> float:
+        """A guess at the share of rows that hold a token, for tuning."""
+        return 1
+
+    @property
     def max_length(self) -> int | None:
         """A static bound on the lengths, where the form has one."""
         return None
@@ -113,6 +118,10 @@ class PaddedForm(Form):
     @property
     def even(self) -> bool:
         return self.given_lengths is None
+
+    @property
+    def fill(self) -> float:
+        return 1 if self.even else 1 / 3
 
     @property
     def max_length(self) -> int:

@@ -72,8 +72,7 @@ class Recurrence:
 
     def _schedule(self, layer: Layer, wide: bool) -> tuple[Plan, Schedule]:
         batch, rows = layer.segments.lengths.shape[0], layer.x.shape[0]
-        weights = max((leaf.size for leaf in jax.tree.leaves(layer.cells)), default=0)
-        plan = make_plan(batch, rows, weights, even=self.even, wide=wide)
+        plan = make_plan(batch, rows, even=self.even, wide=wide)
         return plan, Schedule.of(layer.segments, plan.lanes)
 
 

@@ -23,19 +23,17 @@ class Plan(NamedTuple):
     unrolled: bool
 
 
-def make_plan(batch: int, rows: int, weights: int, *, even: bool, wide: bool) -> Plan:
-    """Sizes chunks for a cell with this many `weights`. `even` says all lengths are equal."""
+def make_plan(batch: int, rows: int, *, even: bool, wide: bool) -> Plan:
+    """Sizes the chunks. `even` says all lengths are equal."""
     mean_length = count_blocks(known(rows, 4096), known(batch, 64))
     if wide:  # Every trip of a loop with a traced count waits for the host, so make few.
         return Plan(batch, power_of_two(mean_length, 1, 16), unrolled=True)
     batch, rows = known(batch, 64), known(rows, 4096)
     # The longest sequence bounds the number of steps, and is typically a few times the mean.
-    lanes = batch if even or batch <= 4 else power_of_two(batch / 6, 4, 512)
-    # Products of up to 16 rows run at one core's peak while the weights stay in its cache, and it
-    # takes about 128 rows to gain from a second core.
-    if 16 < lanes < 128 and weights <= 2**20:
-        lanes = count_blocks(lanes, count_blocks(lanes, 16))
-    return Plan(lanes, min(count_blocks(256, lanes), count_blocks(rows, lanes)), unrolled=False)
+    # Matrix kernels work on six rows at a time.
+    lanes = batch if even or batch <= 4 else 4 if batch < 24 else min(batch // 5 // 6 * 6 or 6, 384)
+    size = 480 if mean_length > 256 else 256  # The last chunk is half idle, on average.
+    return Plan(lanes, min(count_blocks(size, lanes), count_blocks(rows, lanes)), unrolled=False)
 
 
 class Chunk(NamedTuple):

@@ -12,10 +12,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxseq.attention.cache import KVCache, MemoryCache
-from jaxseq.attention.kernel import Heads, attend
+from jaxseq.attention.kernel import attend
 from jaxseq.attention.multi_head import attend_with_cache, positions_of, project_keys
 from jaxseq.attention.sight import Sight
-from jaxseq.attention.tiles import Spans
+from jaxseq.attention.tiles import Heads, Spans
 from jaxseq.kernels import Implementation, exporter
 from jaxseq.loops import vary_like
 from jaxseq.noise import Noise

@@ -1,0 +1,117 @@
+"""The order in which the attention kernel visits tiles, and the sizes it works in.
+
+Each sequence's queries are cut into strips. A *group* is a few strips with about as many keys to
+see, which walk over their keys together.
+"""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxseq.attention.tiles import Heads, Strip, Tile
+from jaxseq.loops import count_blocks, known, power_of_two, repeat
+from jaxseq.ragged.segments import Segments, arange, put_rows, take_rows
+
+
+class Plan(NamedTuple):
+    """Static sizes: groups side by side, tiles in a group, and the sides of a tile."""
+
+    groups: int
+    tiles: int
+    queries: int
+    keys: int
+
+    @classmethod
+    def of(cls, heads: Heads, wide: bool) -> "Plan":
+        batch, rows = known(heads.batch, 64), known(heads.query.shape[0], 4096)
+
+        def side(index: int, buffer: Array, scale: float) -> int:
+            # Half a tile is wasted at each sequence's end, and each tile has a fixed cost.
+            mean_length = heads.pattern.fill[index] * known(buffer.shape[0], 4096) / batch
+            size = power_of_two(scale * math.sqrt(mean_length), 1, 128)
+            return min(size, known(heads.sizes[index], size))
+
+        queries, keys = side(0, heads.query, 6.6), side(1, heads.key, 9)
+        # What a tile holds: its scores, and its queries, keys, values and outputs.
+        size = heads.query.shape[1] * (queries * keys + 2 * (queries + keys) * heads.query.shape[2])
+        tiles, needed = (
+            max(1, (2**26 if wide else 2**17) // size),
+            min(rows, rows // queries + batch),
+        )
+        # A CPU runs each of these small operations on one core, so two groups keep two busy.
+        groups = 1 if wide or needed <= tiles else 2
+        return cls(groups, min(tiles, needed), queries, keys)
+
+
+class Group(NamedTuple):
+    """Strips of queries, and the run of keys that each one sees."""
+
+    ids: Int[Array, " tiles"]
+    queries: Strip
+    first_keys: Int[Array, " tiles"]
+    key_counts: Int[Array, " tiles"]
+
+    @classmethod
+    def of(cls, heads: Heads, ids: Array, first: Array, size: int) -> "Group":
+        pattern = heads.pattern
+        at = first if pattern.offsets is None else first + take_rows(pattern.offsets, ids)
+        (before, after), end = pattern.window, take_rows(pattern.keys.lengths, ids)
+        start = jnp.zeros_like(at) if before is None else jnp.maximum(at - before, 0)
+        end = end if after is None else jnp.minimum(end, at + size + after)
+        return cls(ids, Strip.of(pattern.queries, ids, first, size), start, end - start)
+
+    def tile(self, heads: Heads, index: Array, size: int) -> Tile:
+        keys = Strip.of(heads.pattern.keys, self.ids, self.first_keys + index * size, size)
+        return Tile(heads.pattern, self.ids, self.queries, keys, heads.query.shape[1])
+
+    def write(self, buffer: Array, per_query: Array) -> Array:
+        return put_rows(buffer, self.queries.targets, per_query.swapaxes(1, 2))
+
+
+class Pass(Protocol):
+    """Work on each group, with running `sums` of its own, and `buffers` that all of them fill."""
+
+    def begin(self, group: Group) -> tuple[Any, Any]:
+        """Returns what it has read for the group's queries, and the initial sums."""
+
+    def visit(self, tile: Tile, read: Any, sums: Any, buffers: Any) -> tuple[Any, Any]:
+        """Returns the sums and the buffers."""
+
+    def end(self, group: Group, sums: Any, buffers: Any) -> Any:
+        """Returns the buffers."""
+
+
+def run_pass(work: Pass, heads: Heads, wide: bool, buffers: Any) -> Any:
+    """Visits every tile in which a query may see a key."""
+    plan, pattern = Plan.of(heads, wide), heads.pattern
+    order = jnp.argsort(-pattern.keys.lengths).astype(jnp.int32)
+    counts = count_blocks(pattern.queries.lengths, plan.queries)[order]
+    strips = Segments.of(counts, heads.query.shape[0] // plan.queries + heads.batch)
+    ids = jnp.where(strips.live, strips.spread(order), -1)
+
+    def group(number: Array) -> Group:
+        chosen = number * plan.tiles + arange(plan.tiles)
+        first = take_rows(strips.positions, chosen) * plan.queries
+        return Group.of(heads, take_rows(ids + 1, chosen) - 1, first, plan.queries)
+
+    def run_groups(index: Array, buffers: Any) -> Any:
+        groups = [group(index * plan.groups + offset) for offset in range(plan.groups)]
+        reads, start = zip(*map(work.begin, groups), strict=True)
+
+        def run_tiles(index: Array, carry: Any) -> Any:
+            sums, buffers = list(carry[0]), carry[1]
+            for i, (group, read) in enumerate(zip(groups, reads, strict=True)):
+                sums[i], buffers = work.visit(
+                    group.tile(heads, index, plan.keys), read, sums[i], buffers
+                )
+            return tuple(sums), buffers
+
+        most = jnp.stack([group.key_counts for group in groups]).max(initial=0)
+        sums, buffers = repeat(count_blocks(most, plan.keys), run_tiles, (start, buffers))
+        for pair in zip(groups, sums, strict=True):
+            buffers = work.end(*pair, buffers)
+        return buffers
+
+    return repeat(count_blocks(strips.total, plan.groups * plan.tiles), run_groups, buffers)
