@@ -66,7 +66,6 @@ class Model(_Section):
 class Train(_Section):
     epochs: PositiveInt = 10
     batch_size: PositiveInt = 32
-    optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: PositiveFloat = 2e-3
     warmup_fraction: Rate = 0.03
     weight_decay: NonNegativeFloat = 0.0

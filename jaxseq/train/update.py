@@ -16,7 +16,7 @@ from jaxseq.train.predictor import Network, Weights
 
 
 def make_optimizer(config: Train, total_steps: int) -> optax.GradientTransformation:
-    """Clips, warms up, and decays linearly to zero."""
+    """AdamW on clipped gradients, at a rate that warms up and then falls linearly to zero."""
     warmup = config.warmup_fraction * total_steps + 1
 
     def rate(step: Any) -> Any:
@@ -26,17 +26,7 @@ def make_optimizer(config: Train, total_steps: int) -> optax.GradientTransformat
     def kernels(weights: Weights) -> dict[str, bool]:
         return {name: weight.ndim > 1 for name, weight in weights.items()}
 
-    def inner_kernels(weights: Weights) -> dict[str, Any]:
-        matrix = optax.contrib.MuonDimensionNumbers()
-        return {
-            name: matrix if name.endswith("kernel") and name != "head.kernel" else None
-            for name in weights
-        }
-
     optimizer = optax.adamw(rate, b2=0.98, weight_decay=config.weight_decay, mask=kernels)
-    if config.optimizer == "muon":
-        options = {"weight_decay": config.weight_decay, "adam_b2": 0.98, "consistent_rms": 0.2}
-        optimizer = optax.contrib.muon(rate, muon_weight_dimension_numbers=inner_kernels, **options)
     return optax.chain(optax.clip_by_global_norm(config.max_gradient_norm), optimizer)
 
 
