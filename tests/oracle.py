@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxseq
 from tests.helpers import assert_close, score
@@ -22,10 +23,8 @@ def tensor(x):
     return torch.tensor(np.asarray(x), requires_grad=np.asarray(x).dtype.kind == "f")
 
 
-def assert_matches(module, theirs, ours, *inputs, tolerance=1e-4):
+def assert_matches(module, theirs, ours, *inputs, tolerance=1e-4, jit=jax.jit):
     """Compares `theirs(*tensors)` with `ours(converted module, *arrays)`, gradients too."""
-    from flax import nnx
-
     tensors = jax.tree.map(tensor, inputs)
     expected = jax.tree.leaves(theirs(*tensors))
     sum(y.sin().sum() for y in expected).backward()
@@ -35,7 +34,7 @@ def assert_matches(module, theirs, ours, *inputs, tolerance=1e-4):
         outputs = ours(nnx.merge(graph, state), *inputs)
         return score(outputs), outputs
 
-    (d_state, d_inputs), outputs = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(state, inputs)
+    (d_state, d_inputs), outputs = jit(jax.grad(loss, (0, 1), has_aux=True))(state, inputs)
     assert_close(outputs, [y.detach() for y in expected], tolerance)
     assert_close(d_inputs, [x.grad for x in jax.tree.leaves(tensors)], tolerance)
     nnx.update(converted, d_state)

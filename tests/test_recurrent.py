@@ -25,7 +25,7 @@ def random_state(kind, *leading):
     return (h, normal(2, *leading, 4)) if KINDS[kind][0] == "LSTM" else h
 
 
-def compare(kind, lengths, forms, *, layers=1, **options):
+def compare(kind, lengths, given, *, layers=1, **options):
     name, extra = KINDS[kind]
     module = randomise(getattr(torch.nn, name)(3, 4, layers, **extra, **options))
     batch_first, rnn = module.batch_first, torch.nn.utils.rnn
@@ -33,29 +33,31 @@ def compare(kind, lengths, forms, *, layers=1, **options):
 
     def theirs(x, state):
         y, state = module(rnn.pack_padded_sequence(x, lengths, batch_first, False), state)
-        return [(rnn.pad_packed_sequence(y, batch_first)[0], state)] * len(forms)
+        return rnn.pad_packed_sequence(y, batch_first)[0], state
 
     def ours(layer, x, state):
-        return [layer(x, given, initial_state=state) for given in forms]
+        return layer(x, given, initial_state=state)
 
     state = random_state(kind, layers * (1 + module.bidirectional), len(lengths))
-    assert_matches(module, theirs, ours, x if batch_first else x.swapaxes(0, 1), state)
+    # Called eagerly, all lengths of one shape share a compiled program.
+    inputs = x if batch_first else x.swapaxes(0, 1), state
+    assert_matches(module, theirs, ours, *inputs, jit=lambda fn: fn)
 
 
 @pytest.mark.parametrize(
     ("kind", "bias", "bidirectional", "batch_first"),
     list(itertools.product(KINDS, *[[True, False]] * 3)),
 )
-@pytest.mark.parametrize("lengths", [LENGTHS, [7] * 6], ids=["variable", "full"])
-def test_stacks_match_pytorch(kind, bias, bidirectional, batch_first, lengths):
+def test_stacks_match_pytorch(kind, bias, bidirectional, batch_first):
     options = {"bias": bias, "bidirectional": bidirectional, "batch_first": batch_first}
-    compare(kind, lengths, [lengths, np.array(lengths)], **options)
+    for lengths, form in itertools.product([LENGTHS, [7] * 6], [list, np.array]):
+        compare(kind, lengths, form(lengths), **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_deep_stacks_with_unsorted_lengths_and_with_none(kind):
-    compare(kind, [2, 7, 1, 5, 1, 5], [(2, 7, 1, 5, 1, 5)], layers=2, bidirectional=True)
-    compare(kind, [3, 3], [None], batch_first=True)
+    compare(kind, [2, 7, 1, 5, 1, 5], (2, 7, 1, 5, 1, 5), layers=2, bidirectional=True)
+    compare(kind, [3, 3], None, batch_first=True)
 
 
 @pytest.mark.parametrize("kind", ["tanh", "relu", "lstm", "gru"])

@@ -1,0 +1,31 @@
+site_name: jaxseq
+theme: readthedocs
+nav:
+  - index.md
+  - ragged.md
+  - operations.md
+  - recurrent.md
+  - attention.md
+  - decoding.md
+  - modules.md
+  - migrating.md
+  - training.md
+  - parallel.md
+  - onnx.md
+  - contract.md
+  - speed.md
+  - speed-cpu.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            filters: ["!^_", "^__call__$"]
