@@ -72,7 +72,8 @@ def train_step(workload: Workload, run: bool = True) -> str:
             timeit.repeat(lambda: jax.block_until_ready(compiled(params, x)), number=1, repeat=3)
         )
         scratch, tokens = compiled.memory_analysis().temp_size_in_bytes, int(x.lengths.sum())
-        report += f"; {1e6 * seconds / tokens:.3g} µs and {scratch / workload.capacity / 1e3:.0f} kB of scratch per token"
+        report += f"; for each token, {1e6 * seconds / tokens:.3g} µs"
+        report += f" and {scratch / workload.capacity / 1e3:.0f} kB of scratch"
     return report
 
 

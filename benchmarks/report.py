@@ -41,7 +41,8 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
         "",
         f"`python -m benchmarks --write` writes this page, and [Speed](speed.md) gives the method. "
         f"Times are milliseconds for a batch. The libraries are {versions}. "
-        f"The floor assumes {machine['peak'] / 1e9:,.0f} GFLOP/s, the best that a matrix product reached.",
+        f"The floor assumes {machine['peak'] / 1e9:,.0f} GFLOP/s, "
+        "the best that a matrix product reached.",
         "",
         f"![Speed-up over the fastest peer]({stem}.svg)",
         *_race(results),
@@ -117,7 +118,10 @@ def _interfaces(results: dict[str, Any]) -> list[str]:
             ]
         )
     header = "|".join(["Row", "Mode", *(x.removeprefix(f"{OURS} ") for x in INTERFACES)])
-    note = "Each time is a multiple of the jitted function's on a `Ragged`, but an exported model's is a multiple of PyTorch's export."
+    note = (
+        "Each time is a multiple of the jitted function's on a `Ragged`, "
+        "but an exported model's is a multiple of PyTorch's export."
+    )
     return [*_table("Interfaces", header, rows), "", note]
 
 

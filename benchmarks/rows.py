@@ -60,7 +60,9 @@ _VARIANTS = {
     "dropout": {"dropout": 0.1},
     "bfloat16": {"dtype": "bfloat16", "batch": 32, "layers": 1},
 }
-_OPERATIONS = "pool sum,pool mean,pool max,pool last,softmax,reverse,concat,slice,expand,conv,reshape,mask,enumerate,erase,scatter"
+_OPERATIONS = [f"pool {mode}" for mode in ("sum", "mean", "max", "last")]
+_OPERATIONS += ["softmax", "reverse", "concat", "slice", "expand", "conv", "reshape", "mask"]
+_OPERATIONS += ["enumerate", "erase", "scatter"]
 
 
 def _job(name: str, workload: Workload, *modes: str, rounds: int = 3) -> Row:
@@ -100,7 +102,7 @@ def _rows() -> dict[str, Row]:
         "tagger-epoch": _job("tagger", _LSTM, "train", rounds=1),
     }
     contenders = {OURS: "operations.ragged", "padded JAX": "operations.padded"}
-    for name in _OPERATIONS.split(","):
+    for name in _OPERATIONS:
         for batch in (64, 640):
             rows[f"{name}, batch {batch}"] = Row(
                 "operations", replace(_LSTM, batch=batch), contenders, ("infer",), (name,), 3

@@ -65,7 +65,7 @@ def add_bias(x: Array, bias: Array | None) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    """The logistic function through `tanh`, which XLA evaluates faster than `exp` and a quotient."""
+    """The logistic function through `tanh`, which XLA runs faster than `exp` and a quotient."""
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 

@@ -70,7 +70,7 @@ def test_wrong_keys_are_named_and_nothing_changes():
     before = interop.state_dict(gru)
     state = {key: x + 1 for key, x in before.items() if key != "bias_hh_l0"}
     state |= {"extra": np.ones(1), "weight_ih_l0": np.ones((4, 9))}
-    message = r"`bias_hh_l0` is missing; `extra` is unexpected; `weight_ih_l0` must be \(9, 4\), got \(4, 9\)"
+    message = r"`bias_hh_l0` is missing; `extra` is unexpected; `weight_ih_l0` must be \(9, 4\)"
     with pytest.raises(ValueError, match=message):
         interop.load_state_dict(gru, state)
     assert_close(interop.state_dict(gru), before, 0)

@@ -208,7 +208,8 @@ def test_an_empty_batch_does_not_abort_the_process(tmp_path):
     onnx.save(jaxseq.onnx.export(lstm, normal(0, 2, 5, 4)), path := tmp_path / "lstm.onnx")
     script = (
         "import sys, numpy, onnxruntime\n"
-        "y = onnxruntime.InferenceSession(sys.argv[1]).run(None, {'x': numpy.ones((0, 3, 4), 'f')})\n"
+        "x = numpy.ones((0, 3, 4), 'f')\n"
+        "y = onnxruntime.InferenceSession(sys.argv[1]).run(None, {'x': x})\n"
         "print([x.shape for x in y])"
     )
     result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)

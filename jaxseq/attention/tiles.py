@@ -112,7 +112,7 @@ class Tile(NamedTuple):
             scores += self._pick(self.pattern.bias).astype(scores.dtype)
         return jnp.where(self.visible(), scores, -jnp.inf)
 
-    def visible(self) -> Bool[Array, "tiles #heads queries keys"]:
+    def visible(self) -> Bool[Array, "#tiles #heads queries keys"]:
         _, _, at, to = self._coordinates()
         visible = self.queries.live[:, None, :, None] & self.keys.live[:, None, None, :]
         if self.pattern.offsets is not None:

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from jaxseq.kernels import exporter
-from jaxseq.onnx import arithmetic, control, indexing, shapes  # noqa: F401  (They enter rules.)
 from jaxseq.onnx.graph import Graph, is_static
 from jaxseq.onnx.layers import OnnxExporter
 from jaxseq.onnx.lowering import lower

@@ -100,7 +100,7 @@ def _is_native(cell: Any) -> bool:
 
 
 def _native(cells: Any, reverse: Any, x: Any, lengths: Any, initial: Any) -> tuple[Any, Any]:
-    """Returns outputs `[time, directions, batch, hidden]` and states `[directions, batch, hidden]`."""
+    """Returns outputs `[time, directions, batch, hidden]`, and final states without the time."""
     (kind, order), hidden, state = (
         _NATIVE[type(cells[0])],
         cells[0].hidden_features,

@@ -58,7 +58,7 @@ class Model(_Section):
     def _widths_divide(self) -> Self:
         if self.features % 2 or self.features % self.num_heads or self.character_features % 2:
             raise ValueError(
-                "`features` must be even and a multiple of `num_heads`, and `character_features` even"
+                "`features` must be a multiple of `num_heads`, and even like `character_features`"
             )
         return self
 

@@ -1,4 +1,4 @@
-"""The layers that every task's model starts with. With `rngs` they train, and without it they don't."""
+"""The layers that every task's model starts with. A call with `rngs` is a call in training."""
 
 from typing import Any
 

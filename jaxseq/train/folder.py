@@ -102,7 +102,7 @@ class RunFolder:
             version := run.get("format_version") if isinstance(run, dict) else None
         ) != FORMAT_VERSION:
             raise UserError(
-                f"{self.path}: the run has format {version}, and this jaxseq reads {FORMAT_VERSION}."
+                f"{self.path}: it has format {version}, and this jaxseq reads {FORMAT_VERSION}."
             )
         return run
 
@@ -116,5 +116,5 @@ class RunFolder:
         ]
         if changes:
             raise UserError(
-                f"{self.path}: it holds a different run: {'; '.join(changes)}. Choose another --out."
+                f"{self.path}: it holds another run: {'; '.join(changes)}. Choose another --out."
             )

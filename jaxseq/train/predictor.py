@@ -42,7 +42,7 @@ class Network:
 
 
 class Predictor:
-    """What `load_run` returns.
+    """What `load_run` returns: it maps `[count]` texts to their labels.
 
     Attributes:
         task: The config and vocabularies, as `task.config` and `task.vocabularies`.
@@ -102,7 +102,7 @@ class Predictor:
 
 
 def load_run(path: str | os.PathLike[str]) -> Predictor:
-    """Loads the best weights of a folder that `jaxseq train` wrote, to predict on `[count]` texts."""
+    """Loads the best weights from a folder of `jaxseq train`, to predict on `[count]` texts."""
     folder = RunFolder(path)
     config = folder.config()
     task, weights = TASKS[config.task](config, folder.vocabularies()), folder.weights()

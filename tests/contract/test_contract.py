@@ -142,7 +142,7 @@ def test_one_compile_serves_all_lengths(case, params):
 
 def test_wrong_shapes_and_dtypes_raise(case, params):
     if not case.is_layer:
-        with pytest.raises((TypeError, AttributeError), match="Ragged|map|values|lengths"):
+        with pytest.raises((TypeError, AttributeError), match=r"Ragged|map|values|lengths"):
             case.apply(params, *[to_form("padded", jnp.ones((2, 3, WIDTH)), np.array([1, 2]))] * 2)
         return
     run, (xs, lengths) = loss_function(case, "padded"), inputs()
@@ -153,7 +153,7 @@ def test_wrong_shapes_and_dtypes_raise(case, params):
         -lengths[0],
         lengths[0] + 1,
     ):
-        with pytest.raises((ValueError, TypeError), match="lengths|batch"):
+        with pytest.raises((ValueError, TypeError), match=r"lengths|batch"):
             jax.eval_shape(lambda n=wrong: run(params, xs, (n, lengths[1])))
     if case.name not in ("custom", "dot_product", "ctc"):  # These fix no width.
         for wrong in (xs[0][..., :1], xs[0][0], xs[0][..., None], np.ones(xs[0].shape, np.int32)):

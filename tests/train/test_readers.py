@@ -52,7 +52,8 @@ FILES = {
     "raw.tsv": ("classify_csv", 'text\tlabel\n"a" b\tyes\n', [([['"', "a", '"', "b"]], ["yes"])]),
     "a.jsonl": (
         "classify_csv",
-        '{"Text": "a, \\"café\\"\\nb", "label": "yes"}\n{"text": ["猫", "だ", "नमस्ते"], "label": "no"}\n{"text": "", "label": "no"}',
+        '{"Text": "a, \\"café\\"\\nb", "label": "yes"}\n'
+        '{"text": ["猫", "だ", "नमस्ते"], "label": "no"}\n{"text": "", "label": "no"}',
         TEXTS,
     ),
     "tags.conllu": (

@@ -33,9 +33,8 @@ def read_table(lines: Iterator[str], columns: Sequence[str], tabs_first: bool) -
         if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
             hint = f"; quote a text that contains {separator!r}" if len(cells) > width else ""
             raise Malformed(line, f"the row has {len(cells)} cells and the header {width}{hint}")
-        if label and cells[label[0]].strip().casefold() == columns[1].casefold():
-            if list(map(plain, cells[:width])) == header[:width]:
-                raise Malformed(line, "the header is repeated here")
+        if plain(cells[text]) == header[text] and list(map(plain, cells[:width])) == header[:width]:
+            raise Malformed(line, "the header is repeated here")
         yield Record(line, cells[text], cells[label[0]] if label else None)
 
 

@@ -68,7 +68,8 @@ class Task(abc.ABC):
 
     def show(self, example: Example, prediction: Any) -> str:
         """One prediction, for people."""
-        return f"{self.join(example.tokens)[:200]}  ->  {prediction if isinstance(prediction, str) else ' '.join(prediction)}"
+        labels = prediction if isinstance(prediction, str) else " ".join(prediction)
+        return f"{self.join(example.tokens)[:70]}  ->  {labels}"
 
     def join(self, tokens: Sequence[str]) -> str:
         return ("" if self.config.data.text_tokens == "characters" else " ").join(tokens)
