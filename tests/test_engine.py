@@ -42,6 +42,16 @@ def test_any_lengths_agree_with_the_reference(batch, capacity, data):
         assert_close(with_gradients(x, state, implementation), expected, 1e-4)
 
 
+def test_an_accelerator_gets_static_loops_where_a_bound_is_known():
+    def loops(*x):
+        run = jax.grad(
+            lambda params: score(jaxseq.apply_recurrent(params, *x, implementation="wide"))
+        )
+        return str(jax.make_jaxpr(run)(LSTM)).count("while[")
+
+    assert loops(normal(0, 3, 40, 3), [40, 2, 0]) == 0 < loops(ragged(0, [40, 2, 0], 3))
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("init", [jaxseq.init_rnn, jaxseq.init_lstm, jaxseq.init_gru])
 def test_streaming_equals_one_call(init):

@@ -77,9 +77,12 @@ class Batcher:
         order = np.arange(len(self._sizes))
         if self.seed is not None:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
-        dealt = _deal(order.tolist(), self._sizes[order].tolist(), self._room, self.num_shards or 1)
-        plans = [[shard + [-1] * (self.batch_size - len(shard)) for shard in x] for x in dealt]
-        return [np.array(x[0] if self.num_shards is None else x, np.int32) for x in plans]
+        if (self.num_shards or 1) == 1:
+            dealt = _cut(order, self._sizes[order], self._room)
+        else:
+            dealt = _deal(order, self._sizes[order], self._room, self.num_shards)
+        plans = [[extend(np.array(x, np.int32) + 1, self.batch_size) - 1 for x in b] for b in dealt]
+        return [np.stack(shards) if self.num_shards else shards[0] for shards in plans]
 
     def gather(self, indices: np.ndarray) -> Batch:
         """Builds the batch for one entry of `plan`."""
@@ -132,13 +135,23 @@ class _Field:
         return unchecked(self.gather(children, self.room[level], level + 1), extend(lengths, slots))
 
 
+def _cut(order: np.ndarray, sizes: np.ndarray, room: tuple[int, ...]) -> Iterator[list[Any]]:
+    """What `_deal` gives for one shard, without a step for each example."""
+    ends, start = np.cumsum(sizes, axis=0), 0
+    while start < len(order):
+        used = ends[start : start + room[0]] - (ends[start] - sizes[start])
+        count = int((used <= np.array([room])).all(1).sum())
+        yield [order[start : start + count]]
+        start += count
+
+
 def _deal(
-    order: list[int], sizes: list[list[int]], room: tuple[int, ...], num_shards: int
-) -> Iterator[list[list[int]]]:
+    order: np.ndarray, sizes: np.ndarray, room: tuple[int, ...], num_shards: Any
+) -> Iterator[list[Any]]:
     """Gives each example to the shard with the fewest tokens that has room, while one has."""
     shards: list[list[int]] = [[] for _ in range(num_shards)]
     left, loads = [room] * num_shards, [0] * num_shards
-    for index, size in zip(order, sizes, strict=True):
+    for index, size in zip(order.tolist(), sizes.tolist(), strict=True):
         roomy = [shard for shard in range(num_shards) if all(map(le, size, left[shard]))]
         if not roomy:
             yield shards
@@ -147,7 +160,7 @@ def _deal(
         shards[shard].append(index)
         left[shard] = tuple(map(sub, left[shard], size))
         loads[shard] += sum(size)
-    if order:
+    if len(order):
         yield shards
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxseq.checks import Axes, Lengths, as_lengths, check_sizes
 from jaxseq.numerics import add_bias, cast, compute_dtype, product
 from jaxseq.ragged.core import Ragged, innermost_of, segments_of
-from jaxseq.ragged.segments import Segments, arange, poison, select_rows, take_rows
+from jaxseq.ragged.segments import Segments, arange, poison, select_rows
 
 
 def sequence_mask(lengths: Lengths, max_length: int) -> jax.Array:
@@ -21,9 +22,8 @@ def sequence_mask(lengths: Lengths, max_length: int) -> jax.Array:
         [[True, True, False], [False, False, False]]
     """
     check_sizes("sequence_mask", minimum=0, max_length=max_length)
-    return _mask(
-        as_lengths(Axes("sequence_mask"), "lengths", lengths, at_most=max_length), max_length
-    )
+    as_lengths(Axes("sequence_mask"), "lengths", lengths, at_most=max_length)
+    return _mask(jnp.asarray(lengths), max_length)
 
 
 def sequence_enumerate(x: Ragged, window: int, *, pad_value: int = 0) -> Ragged:
@@ -62,11 +62,18 @@ def sequence_conv(
     return x.with_flat_values(_convolve(inner, kernel, bias, start))
 
 
-def _windows(segments: Segments, start: int, size: int) -> tuple[Array, Array]:
-    """The rows of each row's window, and which of them belong to its sequence."""
-    shifts = (start + arange(size))[None, :]
-    inside = (shifts >= -segments.positions[:, None]) & (shifts <= segments.remaining[:, None])
-    return arange(segments.ids.shape[0])[:, None] + shifts, inside & segments.live[:, None]
+def _windows(values: Array, segments: Segments, start: int, size: int, fill: Any) -> Array:
+    """Each row's window `[rows, size, ...]`, with `fill` for what lies outside its sequence."""
+
+    def shifted(x: Array, by: int, fill: Any) -> Array:
+        wider = jnp.pad(x, [(abs(by),) * 2] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+        return lax.slice_in_dim(wider, abs(by) + by, abs(by) + by + x.shape[0])
+
+    def column(by: int) -> Array:
+        inside = segments.live & (shifted(segments.ids, by, -1) == segments.ids)
+        return select_rows(inside, shifted(values, by, 0), fill)
+
+    return jnp.stack([column(start + step) for step in range(size)], axis=1)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -77,15 +84,14 @@ def _mask(lengths: Array, max_length: int) -> Array:
 @partial(jax.jit, static_argnums=1)
 def _enumerate(x: Ragged, window: int, pad_value: Any) -> Array:
     segments = segments_of(x)
-    rows, inside = _windows(segments, 0, window)
-    return select_rows(segments.live, select_rows(inside, take_rows(x.values, rows), pad_value))
+    return select_rows(segments.live, _windows(x.values, segments, 0, window, pad_value))
 
 
 @partial(jax.jit, static_argnums=3)
 def _convolve(x: Ragged, kernel: Array, bias: Array | None, start: int) -> Array:
     segments, (window, features, out_features) = segments_of(x), kernel.shape
     kernel = cast(kernel, compute_dtype(None, kernel, x.values))
-    windows = take_rows(x.values, *_windows(segments, start, window))
+    windows = _windows(x.values, segments, start, window, 0)
     flat = windows.reshape(x.capacity, window * features)
     y = add_bias(product(flat, kernel.reshape(window * features, out_features)), bias)
     return poison(select_rows(segments.live, y).astype(kernel.dtype), segments.valid)

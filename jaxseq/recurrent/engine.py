@@ -43,9 +43,10 @@ class Recurrence:
     reverse: tuple[bool, ...]
     even: bool = False
     """Whether all sequences are known to have the same length."""
+    max_length: int | None = None
 
     def __call__(self, layer: Layer, implementation: Implementation) -> tuple[Any, ...]:
-        if 0 in (layer.x.shape[0], layer.segments.lengths.shape[0]):
+        if 0 in (layer.x.shape[0], layer.segments.lengths.shape[0], self.max_length):
             return self.reference(layer)
         return run_kernel(self, layer, implementation)
 
@@ -72,7 +73,7 @@ class Recurrence:
 
     def _schedule(self, layer: Layer, wide: bool) -> tuple[Plan, Schedule]:
         batch, rows = layer.segments.lengths.shape[0], layer.x.shape[0]
-        plan = make_plan(batch, rows, even=self.even, wide=wide)
+        plan = make_plan(batch, rows, self.max_length, even=self.even, wide=wide)
         return plan, Schedule.of(layer.segments, plan.lanes)
 
 

@@ -89,7 +89,7 @@ def _scan(
         if staged.captured and varying_axes(x):  # Their sum over devices cannot be in our loops.
             implementation = "reference"
     layer = Layer((staged,), (state,), x, segments)
-    ((ys, state),) = Recurrence((reverse,), form.even)(layer, implementation)
+    ((ys, state),) = Recurrence((reverse,), form.even, form.max_length)(layer, implementation)
     return jax.tree.map(lambda y: form.close(y, segments), ys), poison(state, segments.valid)
 
 

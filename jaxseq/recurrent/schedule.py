@@ -5,35 +5,42 @@ lane by a token, so its width never changes and few of its slots are idle. Steps
 *chunks*, whose input and weight products are done in one piece while they are in cache.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxseq.loops import count_blocks, known, power_of_two, vary_like
+from jaxseq.loops import count_blocks, known, power_of_two, repeat, vary_like
 from jaxseq.ragged.segments import Segments, arange, offsets_of, peek_rows, put_rows
+
+T = TypeVar("T")
 
 
 class Plan(NamedTuple):
-    """The static sizes of a chunk."""
+    """The static sizes of a chunk, and whether one chunk is known to hold every token."""
 
     lanes: int
     steps: int
-    unrolled: bool
+    wide: bool = False
+    whole: bool = False
 
 
-def make_plan(batch: int, rows: int, *, even: bool, wide: bool) -> Plan:
-    """Sizes the chunks. `even` says all lengths are equal."""
+def make_plan(batch: int, rows: int, bound: int | None, *, even: bool, wide: bool) -> Plan:
+    """Sizes the chunks. No length exceeds `bound`, and `even` says that all are equal."""
     mean_length = count_blocks(known(rows, 4096), known(batch, 64))
-    if wide:  # Every trip of a loop with a traced count waits for the host, so make few.
-        return Plan(batch, power_of_two(mean_length, 1, 16), unrolled=True)
+    # On an accelerator, each trip of a loop with a traced count waits for the host.
+    if wide and bound is not None:
+        return Plan(batch, bound, wide=True, whole=True)
+    if wide:
+        return Plan(batch, power_of_two(mean_length, 1, 16), wide=True)
     batch, rows = known(batch, 64), known(rows, 4096)
     # The longest sequence bounds the number of steps, and is typically a few times the mean.
     # Matrix kernels work on six rows at a time.
     lanes = batch if even or batch <= 4 else 4 if batch < 24 else min(batch // 5 // 6 * 6 or 6, 384)
     size = 480 if mean_length > 256 else 256  # The last chunk is half idle, on average.
-    return Plan(lanes, min(count_blocks(size, lanes), count_blocks(rows, lanes)), unrolled=False)
+    return Plan(lanes, min(count_blocks(size, lanes), count_blocks(rows, lanes)))
 
 
 class Chunk(NamedTuple):
@@ -75,12 +82,18 @@ class Schedule(NamedTuple):
             segments, loads, starts, put_rows(rows, jnp.where(segments.live, places, -1), rows)
         )
 
-    def count_chunks(self, steps: int) -> Int[Array, ""]:
-        """How many chunks of `steps` steps hold a token."""
-        return count_blocks(self.loads.max(), steps)
+    def for_chunks(
+        self, plan: Plan, body: Callable[[Chunk, T], T], carry: T, reverse: bool = False
+    ) -> T:
+        """Calls `body(chunk, carry)` for each chunk that holds a token."""
+        if plan.whole:
+            return body(self._chunk(0, plan.steps), vary_like(carry, self))
+        count = count_blocks(self.loads.max(), plan.steps)
+        return repeat(
+            count, lambda i, carry: body(self._chunk(i, plan.steps), carry), carry, reverse
+        )
 
-    def chunk(self, index: Array, steps: int) -> Chunk:
-        """The chunk at `index`."""
+    def _chunk(self, index: Array | int, steps: int) -> Chunk:
         times = index * steps + arange(steps)[:, None]
         live = times < self.loads[None, :]
         rows = jnp.where(live, peek_rows(self.rows, self.starts[None, :] + times), 0)

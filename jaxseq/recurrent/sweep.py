@@ -11,7 +11,7 @@ from jax.tree import map as tree_map
 from jaxtyping import Array, Int
 
 from jaxseq.autodiff import floats, pull_back
-from jaxseq.loops import most_of_any_example, repeat, vary_like
+from jaxseq.loops import most_of_any_example, vary_like
 from jaxseq.numerics import add_trees, index_tree, wide_dtype, zeros_like
 from jaxseq.ragged.segments import arange, merge_axes, peek_rows, put_rows, select_rows, take_rows
 from jaxseq.recurrent.schedule import Chunk, Plan, Schedule
@@ -56,9 +56,8 @@ def sweep_forward(
         state, y, gates = advance(cell, select_trees(first, fresh, state), projected)
         return state, (y, state, gates if save else None)
 
-    def run_chunk(index: Array, carry: Any) -> Any:
+    def run_chunk(chunk: Chunk, carry: Any) -> Any:
         state, outputs, final, saved = carry
-        chunk = schedule.chunk(index, plan.steps)
         routed = peek_rows(route, chunk.rows)
         projected = _by_step(plan, cell.project(peek_rows(x, merge_axes(routed))))
         inputs = projected, chunk.first, peek_trees(initial, chunk.ids)
@@ -77,7 +76,7 @@ def sweep_forward(
     state, y, gates = jax.eval_shape(one_step)
     saved = buffers(jnp.empty, x.shape[0], (state, gates)) if save else None
     carry = buffers(jnp.zeros, plan.lanes, state), buffers(jnp.zeros, x.shape[0], y), initial, saved
-    _, outputs, final, saved = repeat(schedule.count_chunks(plan.steps), run_chunk, carry)
+    _, outputs, final, saved = schedule.for_chunks(plan, run_chunk, carry)
     return (outputs, final), saved
 
 
@@ -88,7 +87,7 @@ def sweep_backward(
     cell, initial, route = sweep
     (states, all_gates), (d_outputs, d_final) = saved, cotangents
     # Narrow products are several times slower against a transposed kernel, so transpose it once.
-    flipped = _transpose(cell) if plan.unrolled else lax.optimization_barrier(_transpose(cell))
+    flipped = _transpose(cell) if plan.wide else lax.optimization_barrier(_transpose(cell))
 
     def step(projected: Any, d_state: Any, inputs: Any) -> tuple[Any, Any]:
         state, gates, d_y, last, d_ending = inputs
@@ -98,9 +97,8 @@ def sweep_backward(
         d_state = add_trees(d_direct, d_mixed)
         return d_state, (d_gates, d_after, d_state)
 
-    def run_chunk(index: Array, carry: Any) -> Any:
+    def run_chunk(chunk: Chunk, carry: Any) -> Any:
         d_state, d_cell, d_initial, d_x = carry
-        chunk = schedule.chunk(index, plan.steps)
         routed = peek_rows(route, chunk.rows)
         xs, gates = peek_rows(x, routed), peek_trees(all_gates, chunk.rows)
         before = select_trees(
@@ -121,8 +119,8 @@ def sweep_backward(
 
     d_state = zeros_like(peek_trees(d_final, schedule.loads))
     carry = d_state, zeros_like(floats(cell), wide_dtype), d_final, zeros_like(floats(x))
-    _, d_cell, d_initial, d_x = repeat(schedule.count_chunks(plan.steps), run_chunk, carry, True)
-    # Under `vmap`, a batch with no tokens makes idle trips over a row 0 that was never written.
+    _, d_cell, d_initial, d_x = schedule.for_chunks(plan, run_chunk, carry, True)
+    # A batch with no tokens may still make idle steps, over a row 0 that was never written.
     busy = schedule.segments.total > 0
     d_cell = tree_map(lambda d, w: jnp.where(busy, d, 0).astype(w.dtype), d_cell, floats(cell))
     return d_cell, d_initial, d_x
@@ -151,8 +149,8 @@ def _scan_steps(
     plan: Plan, chunk: Chunk, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False
 ) -> tuple[Any, Any]:
     """`lax.scan` over a chunk's steps. It may skip idle ones, whose outputs are then zero."""
-    if plan.unrolled:
-        return lax.scan(step, carry, xs, reverse=reverse, unroll=True)
+    if plan.wide:
+        return lax.scan(step, carry, xs, reverse=reverse, unroll=8)
 
     step = jax.jit(step, inline=True)
     types = jax.eval_shape(step, carry, index_tree(xs, 0))[1]
