@@ -98,12 +98,12 @@ def _push_forward(passes: _Passes, inputs: Any, outputs: Any, saved: Any, tangen
 
     def restrict(fn: Callable[..., Any], constants: Arrays) -> tuple[Callable[..., Any], Arrays]:
         """Returns `fn` as a function of the moving inputs alone, and those inputs."""
-        leaves, tree = jax.tree.flatten(constant_tree.unflatten(constants)[1])
+        leaves, tree = jax.tree.flatten(jax.tree.unflatten(constant_tree, constants)[1])
 
         def of_moving(moved: Arrays) -> Arrays:
             new = iter(moved)
             merged = [next(new) if m else leaf for m, leaf in zip(moving, leaves, strict=True)]
-            return jax.tree.leaves(floats(fn(tree.unflatten(merged))))
+            return jax.tree.leaves(floats(fn(jax.tree.unflatten(tree, merged))))
 
         return of_moving, list(compress(leaves, moving))
 
@@ -120,8 +120,8 @@ def _push_forward(passes: _Passes, inputs: Any, outputs: Any, saved: Any, tangen
 
     @jax.custom_jvp
     def pull(constants: Arrays, cotangents: Arrays) -> Arrays:
-        _, *known = constant_tree.unflatten(constants)
-        pulled = passes.backward(*known, result_tree.unflatten(cotangents))
+        _, *known = jax.tree.unflatten(constant_tree, constants)
+        pulled = passes.backward(*known, jax.tree.unflatten(result_tree, cotangents))
         return list(compress(jax.tree.leaves(pulled), moving_floats))
 
     push.defjvp(partial(jax.jvp, partial(push_through, passes.reference)))

@@ -97,7 +97,7 @@ def check_type(caller: str, name: str, value: object, kind: type) -> None:
         )
 
 
-def check_sizes(caller: str, minimum: int = 1, **sizes: object) -> None:
+def check_sizes(caller: str, minimum: int = 1, **sizes: Any) -> None:
     """Raises unless each size is a static integer of at least `minimum`."""
     for name, size in sizes.items():
         if jax.export.is_symbolic_dim(size):
@@ -144,7 +144,8 @@ def require(holds: HostOrDevice, message: str, **found: Any) -> HostOrDevice:
         if not holds:
             raise LengthError(message.format(**found))
     elif _raising.value:
-        checkify.check(holds, message, **{key: jnp.asarray(n) for key, n in found.items()})
+        arrays: dict[str, Any] = {key: jnp.asarray(n) for key, n in found.items()}
+        checkify.check(holds, message, **arrays)
     return holds
 
 
@@ -170,7 +171,7 @@ def as_lengths(
     where = f"{axes.caller}: `{name}`"
     shortest, longest = given.min(initial=0), given.max(initial=0)
     valid = require(shortest >= 0, where + " must not be negative, got {n}.", n=shortest)
-    limit = np.iinfo(np.int32).max if at_most is None else at_most
+    limit: Any = np.iinfo(np.int32).max if at_most is None else at_most
     if is_traced(limit):
         limit = jnp.asarray(limit)
     if is_traced(limit) or limit < np.iinfo(given.dtype).max:

@@ -65,7 +65,7 @@ class TokenMap:
 
         outputs = zeros_like(jax.eval_shape(self.fn, tokens.params, tokens.xs))
         for run in runs:
-            outputs = repeat(run.count, partial(run_chunk, run), outputs)
+            outputs = repeat(run.chunks, partial(run_chunk, run), outputs)
         return outputs, None
 
     def backward(
@@ -85,7 +85,7 @@ class TokenMap:
         carry = zeros_like(params, wide_dtype), zeros_like(xs)
         # Last to first, so that the rows two chunks share end up with the earlier one's gradient.
         for run in reversed(runs):
-            carry = repeat(run.count, partial(run_chunk, run), carry, reverse=True)
+            carry = repeat(run.chunks, partial(run_chunk, run), carry, reverse=True)
         return floats(Tokens(cast_like(carry[0], params), carry[1], tokens.total))
 
     def _on(self, live: Array, params: Any, xs: Any) -> Any:
@@ -94,10 +94,10 @@ class TokenMap:
 
 
 class _Run(NamedTuple):
-    """`count` chunks of `size` rows, from row `first`."""
+    """Some chunks of `size` rows, from row `first`."""
 
     first: Any
-    count: Array
+    chunks: Array
     size: int
 
     def locate(self, index: Array, rows: int) -> tuple[Array, Array]:

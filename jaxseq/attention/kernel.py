@@ -112,7 +112,7 @@ class _Backward(NamedTuple):
         d_key = add_rows(d_key, tile.keys.targets, over_queries(columns[0], d_scores))
         d_value = add_rows(d_value, tile.keys.targets, over_queries(columns[1], tile.drop(weights)))
         if d_bias is not None:
-            index = tuple(jnp.broadcast_to(at, d_scores.shape) for at in tile.index(d_bias))
+            index = tuple(jnp.broadcast_to(at, d_scores.shape) for at in tile.locate(d_bias))
             update = jnp.where(tile.visible(), d_scores, 0)
             d_bias = d_bias.at[index].add(update, mode="drop", wrap_negative_indices=False)
         return sums + over_keys(d_scores, key), (d_query, d_key, d_value, d_bias)

@@ -128,7 +128,7 @@ class Tile(NamedTuple):
         """Applies this tile's share of attention dropout."""
         return self.pattern.noise.at(*self._coordinates()).drop(weights)
 
-    def index(self, dense: Array) -> tuple[Array, ...]:
+    def locate(self, dense: Array) -> tuple[Array, ...]:
         """Where this tile lies in a mask or bias, whose axes of size 1 are shared."""
         pairs = zip(self._coordinates(), dense.shape, strict=True)
         return tuple(jnp.zeros((1,) * 4, jnp.int32) if size == 1 else at for at, size in pairs)
@@ -136,7 +136,7 @@ class Tile(NamedTuple):
     def _pick(self, dense: Array) -> Array:
         if 0 in dense.shape:
             return jnp.zeros((1,) * 4, dense.dtype)
-        return dense.at[self.index(dense)].get(mode="clip", wrap_negative_indices=False)
+        return dense.at[self.locate(dense)].get(mode="clip", wrap_negative_indices=False)
 
     def _coordinates(self) -> tuple[Array, Array, Array, Array]:
         return (

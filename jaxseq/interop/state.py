@@ -66,7 +66,9 @@ def load_state_dict(
         jax.tree.flatten(like),
         from_state(like, {k.removeprefix(prefix): x for k, x in given.items()}),
     )
-    params = tree.unflatten(jnp.array(x, was.dtype) for x, was in zip(new, old, strict=True))
+    params = jax.tree.unflatten(
+        tree, [jnp.array(x, was.dtype) for x, was in zip(new, old, strict=True)]
+    )
     if not isinstance(model, Weights):
         return params
     model.assign(params)

@@ -61,10 +61,12 @@ class Weights(linen.Module):
         for name in names:
             if not self.has_variable("params", name):
                 raise errors.ScopeParamNotFoundError(name, "/" + "/".join(self.path))
-        return jax.tree.structure(shapes).unflatten(self.get_variable("params", n) for n in names)
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), [self.get_variable("params", n) for n in names]
+        )
 
 
-class Drawn(Weights, kw_only=True):  # type: ignore[call-arg]
+class Drawn(Weights, kw_only=True):
     """The options that every kernel and bias is drawn with."""
 
     use_bias: bool = True
@@ -74,7 +76,7 @@ class Drawn(Weights, kw_only=True):  # type: ignore[call-arg]
     bias_init: Initializer | None = None
 
 
-class Layer(Drawn, kw_only=True):  # type: ignore[call-arg]
+class Layer(Drawn, kw_only=True):
     """A module over sequences. With dropout, give `deterministic` here or to each call."""
 
     batch_first: bool = True

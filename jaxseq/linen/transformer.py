@@ -45,9 +45,7 @@ class _Decoder(_Stack):
         weights = self._params(in_features=width(x))
         return stacks.apply_decoder(weights, x, memory, **self._mode(**options))
 
-    def init_cache(
-        self, memory: Sequences, max_length: int, **lengths: Lengths
-    ) -> TransformerCache:
+    def init_cache(self, memory: Sequences, max_length: int, **lengths: Any) -> TransformerCache:
         """Projects `memory`, which may have `memory_lengths`, and makes room for decoding."""
         weights = self._params(in_features=width(memory))
         return stepping.init_decoder_cache(
@@ -97,7 +95,7 @@ class Transformer(_Stack):
         weights = self._params(in_features=width(src))
         return stacks.apply_transformer(weights, src, tgt, **self._mode(**options))
 
-    def init_cache(self, src: Sequences, max_length: int, **lengths: Lengths) -> TransformerCache:
+    def init_cache(self, src: Sequences, max_length: int, **lengths: Any) -> TransformerCache:
         """Encodes `src`, which may have `src_lengths`, and makes room for decoding."""
         weights = self._params(in_features=width(src))
         return stepping.init_transformer_cache(

@@ -28,7 +28,7 @@ class _Cell(Weights, nnx.RNNCellBase):
         super().__init__(type(self)._init(rngs.params(), in_features, hidden_features, **options))
         self.dtype = dtype
 
-    def __call__(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:  # type: ignore[override]
+    def __call__(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
         """Advances by `x` `[batch, in_features]`, and returns `(state, output)`."""
         return cells.step_cell(self.params, state, x, self.dtype)
 

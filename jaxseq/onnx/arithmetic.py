@@ -67,13 +67,11 @@ def _(graph: Graph, equation: Any, *inputs: Tensor) -> Any:
 @rule("div", "rem")
 def _(graph: Graph, equation: Any, x: Tensor, y: Tensor) -> Any:
     divides = equation.primitive.name == "div"
-    if jnp.issubdtype(x.dtype, jnp.floating) or (divides and y.known and y.source.all()):
-        return elementwise(
-            graph,
-            equation,
-            *(("Div", x, y) if divides else ("Mod", x, y)),
-            **({} if divides else {"fmod": 1}),
-        )
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    if divides and (floating or (y.known and y.source.all())):
+        return elementwise(graph, equation, "Div", x, y)
+    if floating:
+        return elementwise(graph, equation, "Mod", x, y, fmod=1)
 
     def by_xla_rules(x: Any, y: Any) -> Any:
         """An integer division by zero would kill ONNX Runtime."""

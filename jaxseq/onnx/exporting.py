@@ -44,7 +44,9 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
     def trace(shapes: Sequence[Any]) -> Any:
         types = (jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, given, strict=True))
         with exporter(OnnxExporter(scope)):  # The lambda hides `fn` from JAX's cache of traces.
-            return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*tree.unflatten(types))
+            return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(
+                *jax.tree.unflatten(tree, types)
+            )
 
     jaxpr, results = _trace_loosely(trace, leaves, [x.shape for x in given], scope)
     graph, names = Graph(), _names(args, _argument_names(fn, len(args)))

@@ -44,7 +44,9 @@ def node(kind: str, inputs: Sequence[Any], like: Any, **attributes: Any) -> Any:
     types, tree = jax.tree.flatten(like)
     avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in types)
     wrapped = _Attributes(attributes)
-    return tree.unflatten(_node_p.bind(*inputs, kind=kind, avals=avals, attributes=wrapped))
+    return jax.tree.unflatten(
+        tree, _node_p.bind(*inputs, kind=kind, avals=avals, attributes=wrapped)
+    )
 
 
 def trace(graph: Graph, fn: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:

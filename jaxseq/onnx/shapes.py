@@ -41,7 +41,7 @@ def _spread(graph: Graph, x: Tensor, shape: Any, axes: Any) -> Tensor:
     held = dict(zip(axes, x.held, strict=True))
     added = [axis for axis in range(len(shape)) if axis not in held]
     if isinstance(x.source, np.ndarray):
-        source = np.expand_dims(x.source, added)
+        source: Any = np.expand_dims(x.source, added)
     else:
         source = graph.op("Unsqueeze", x.source, added) if added else x.source
     return Tensor(source, tuple(shape), x.dtype, tuple(held.get(a, 1) for a in range(len(shape))))

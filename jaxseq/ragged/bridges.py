@@ -18,7 +18,8 @@ def from_arrow(array: Any, *, capacity: Capacity = None) -> Ragged:
     Each level of lists is ragged, but innermost fixed-size lists are feature axes. Nulls raise.
     """
     array = array.combine_chunks() if hasattr(array, "combine_chunks") else array
-    nested_lengths, features = [], []
+    nested_lengths: list[Any] = []
+    features: list[int] = []
     while array.null_count == 0 and hasattr(array, "value_lengths"):
         nested_lengths.append(array.value_lengths().to_numpy())
         features = [*features, array.type.list_size] if hasattr(array.type, "list_size") else []

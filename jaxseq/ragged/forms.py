@@ -180,7 +180,7 @@ def as_form(
         axes.check(name, x, f"{leading} {token}".strip(), kind)
         if lengths is not None:
             lengths = as_lengths(axes, lengths_name, lengths, at_most=axes[time])
-        return PaddedForm(x, lengths, batch_first)  # type: ignore[arg-type]
+        return PaddedForm(x, lengths, batch_first)
     if lengths is not None:
         raise ValueError(
             f"{axes.caller}: `{name}` is a {type(x).__name__}, which has its own lengths, "

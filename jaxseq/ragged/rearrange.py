@@ -124,6 +124,8 @@ def sequence_expand(
         axes.check("x", x := as_array(x), "batch ...", None)
         return y.with_flat_values(_spread(x, counts))
     x, room = innermost_of(axes, "x", x), [capacity]
+    rows: Any
+    valid: Any
     if not is_traced(counts.lengths):
         rows = np.repeat(np.arange(len(x)), counts.lengths)
         rows, valid = np.pad(rows, (0, counts.capacity - len(rows)), constant_values=-1), True

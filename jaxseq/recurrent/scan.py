@@ -60,7 +60,7 @@ def scan_sequences(
     """
     names, built_in = ("x", "lengths"), cell in BUILT_IN_CELLS
     if built_in:
-        check_type("scan_sequences", "params", params, BUILT_IN_CELLS[cell])  # type: ignore[index]
+        check_type("scan_sequences", "params", params, BUILT_IN_CELLS[cell])
     axes = params.axes("scan_sequences", "params") if built_in else Axes("scan_sequences")
     token, kind = ("features", jnp.floating) if built_in else ("...", None)
     form = as_form(axes, names, x, lengths, token=token, batch_first=batch_first, kind=kind)
@@ -114,7 +114,9 @@ class _CustomCell:
         def step_one_row(params: Any, captured: dict[int, Array], *inputs: Any) -> Any:
             consts = [captured.get(i, const) for i, const in enumerate(fixed)]
             leaves = jax.tree.leaves((params, index_tree(inputs, None)))
-            return index_tree(tree.unflatten(jax.core.eval_jaxpr(jaxpr, consts, *leaves)), 0)
+            return index_tree(
+                jax.tree.unflatten(tree, jax.core.eval_jaxpr(jaxpr, consts, *leaves)), 0
+            )
 
         return cls(params, captured, step_one_row)
 

@@ -6,7 +6,7 @@ lane by a token, so its width never changes and few of its slots are idle. Steps
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -69,7 +69,7 @@ class Schedule(NamedTuple):
         if lanes == lengths.shape[0]:
             return cls(segments, lengths, segments.starts, rows)
 
-        def place(loads: Array, length: Array) -> tuple[Array, tuple[Array, Array]]:
+        def place(loads: Array, length: Array) -> tuple[Array, Any]:
             lane = jnp.argmin(loads)
             return jnp.where(arange(lanes) == lane, loads + length, loads), (lane, loads.min())
 

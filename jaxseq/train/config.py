@@ -90,7 +90,7 @@ class Config(_Section):
 
 
 _SECTIONS: dict[str, type[_Section]] = {"data": Data, "model": Model, "train": Train}
-_FIELDS = {"task": Config.model_fields["task"]} | {
+_FIELDS: dict[str, Any] = {"task": Config.model_fields["task"]} | {
     f"{name}.{key}": field for name, x in _SECTIONS.items() for key, field in x.model_fields.items()
 }
 

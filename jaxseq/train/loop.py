@@ -110,8 +110,8 @@ class _Trainer:
                 batch = self.batcher.gather(indices)
                 shards = parallel.shard(batch, self.mesh)
                 position.input_seconds += time.perf_counter() - began
-                self.state, loss = self.update(self.state, shards, np.int32(position.step))
-                if not math.isfinite(loss := float(loss)):
+                self.state, result = self.update(self.state, shards, np.int32(position.step))
+                if not math.isfinite(loss := float(result)):
                     raise self._diverged(f"the loss is {loss}")
                 position.step, position.batch = position.step + 1, position.batch + 1
                 position.loss_sum += loss

@@ -24,7 +24,8 @@ class Network:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._graph, params, self._streams = nnx.split(nnx.eval_shape(self._build), nnx.Param, ...)
+        self._graph, state = nnx.split(nnx.eval_shape(self._build))
+        params, self._streams = nnx.split_state(state, nnx.Param, ...)
         self._tree, self.shapes = jax.tree.structure(params), _by_name(params)
         self.predict = jax.jit(lambda weights, inputs: self.bind(weights).predict(inputs))
 
@@ -34,7 +35,7 @@ class Network:
 
     def bind(self, weights: Weights) -> Any:
         """The model with these weights. Its own random streams are unset: pass it `rngs`."""
-        params = self._tree.unflatten(weights[name] for name in self.shapes)
+        params = jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
         return nnx.merge(self._graph, params, self._streams)
 
     def _build(self) -> Any:
@@ -71,14 +72,14 @@ class Predictor:
         """Returns an ONNX `ModelProto`, with the vocabularies and the config in its metadata."""
         from jaxseq.onnx import export  # It is an optional extra.
 
-        scope, inputs = jax.export.SymbolicScope(), {}
+        scope = jax.export.SymbolicScope()
+        inputs: dict[str, Any] = {}
         for name, depth in self.task.input_levels.items():
             axes = ["batch", *["sentences"] * (self.task.levels - 1), "tokens", "characters"]
             shapes = [jax.export.symbolic_shape(axis, scope=scope) for axis in axes[: depth + 1]]
-            *lengths, x = (jax.ShapeDtypeStruct(shape, "int32") for shape in shapes)
+            *lengths, inputs[name] = (jax.ShapeDtypeStruct(shape, "int32") for shape in shapes)
             for level in reversed(lengths):
-                x = unchecked(x, level)
-            inputs[name] = x
+                inputs[name] = unchecked(inputs[name], level)
         proto = export(lambda inputs: self._network.bind(self.weights).predict(inputs), inputs)
         vocabularies = {name: x.tokens for name, x in self.task.vocabularies.items()}
         config = self.task.config.model_dump(exclude={"data": {"train", "dev", "test"}})

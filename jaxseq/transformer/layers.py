@@ -85,10 +85,10 @@ def remember(
 ) -> MemoryCache:
     """Projects the memory for a decoder layer's cross-attention."""
     rows = segments.positions, memory
-    projected = map_tokens(
+    keys, values = map_tokens(
         project_keys, layer.cross_attention, rows, segments.total, implementation
     )
-    return MemoryCache(*projected, Spans(segments.starts, segments.lengths), segments.valid)
+    return MemoryCache(keys, values, Spans(segments.starts, segments.lengths), segments.valid)
 
 
 def _run_layer(

@@ -20,7 +20,10 @@ from jaxseq.checks import Axes, check_choice, check_sizes
 from jaxseq.numerics import add_bias, wide_dtype
 
 Activation: TypeAlias = Literal["relu", "gelu"] | Callable[[Array], Array]
-_ACTIVATIONS = {"relu": jax.nn.relu, "gelu": partial(jax.nn.gelu, approximate=False)}
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+}
 
 
 class LayerOptions(HeadOptions, total=False):

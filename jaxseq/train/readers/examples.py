@@ -146,7 +146,8 @@ def _string(line: int, name: str, value: Any) -> str:
     if isinstance(value, str) and value.isascii():
         return value
     if not isinstance(value, str | int | float):
-        found = {list: "a list nested too deeply", tuple: "an object"}.get(type(value), "null")
+        kinds: dict[type, str] = {list: "a list nested too deeply", tuple: "an object"}
+        found = kinds.get(type(value), "null")
         raise Malformed(line, f"`{name}` must hold text or numbers, got {found}")
     if _SURROGATE.search(str(value)):
         raise Malformed(line, f"`{name}` has half of a surrogate pair, which is not text")
