@@ -35,6 +35,8 @@ def test_any_lengths_agree_with_the_reference(batch, capacity, data):
     """Totals on both sides of a chunk's end, in one lane and in many."""
     total = data.draw(st.integers(0, capacity) | st.sampled_from([255, 256, 257, capacity]))
     cuts = data.draw(st.lists(st.integers(0, total), min_size=batch - 1, max_size=batch - 1))
+    if data.draw(st.booleans()):  # Nearly equal lengths get a lane each.
+        cuts = np.arange(1, batch) * total // batch
     x = ragged(0, np.diff([0, *sorted(cuts), total]), 3, spare=capacity - total)
     state = LSTMState(normal(1, 2, batch, 4), normal(2, 2, batch, 4))
     expected = with_gradients(x, state, "reference")

@@ -54,6 +54,7 @@ def check(case):
     # ONNX counts its queries from the end of a cache, so they go to that place among the keys.
     past = case["past_key"].shape[2] if "past_key" in case else 0
     offsets = lengths - time if "nonpad_kv_seqlen" in case else np.full(batch, past)
+    offsets = offsets * bool(case.get("is_causal"))
     rows = np.clip(np.arange(time + keys)[None] - offsets[:, None], 0, time - 1)
     sides = (case.get(f"{side}_window_size", -1) for side in ("left", "right"))
     options = {
@@ -86,7 +87,6 @@ def test_the_operators_own_cases():
     with warnings.catch_warnings(action="ignore"):
         cases = [parse(x) for x in collect_testcases("Attention") if "expanded" not in x.name]
     supported = list(filter(is_supported, cases))
-    print(len(supported), "of", len(cases))
-    assert len(supported) >= 70
+    assert len(supported) >= 72
     for case in supported:
         check(case)

@@ -1,6 +1,5 @@
 """The public names, what importing costs, and the examples in the docs."""
 
-import inspect
 import re
 import subprocess
 import sys
@@ -39,9 +38,8 @@ def test_every_public_name_is_documented_with_its_shapes():
         "ExportError",
         "checked",
     }
-    for name, value in PUBLIC.items():
-        assert value.__doc__, name
-        assert "[" in inspect.getdoc(value) or name.split(".")[-1] in shapeless, name
+    lacking = {name.split(".")[-1] for name, x in PUBLIC.items() if "[" not in x.__doc__}
+    assert lacking <= shapeless
 
 
 def test_every_layer_and_operation_is_under_the_contract():

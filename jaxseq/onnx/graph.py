@@ -77,6 +77,9 @@ class Graph:
 
     def multi_op(self, kind: str, inputs: Any, count: int, **attributes: Any) -> Sequence[ir.Value]:
         values = [self.value(x) for x in inputs]
+        attributes = {
+            k: x.item() if isinstance(x, np.generic) else x for k, x in attributes.items()
+        }
         plain = [x if isinstance(x, ir.Graph) else repr(x) for x in attributes.values()]
         key = kind, count, *values, *attributes, *plain
         if key not in self._seen:

@@ -104,7 +104,7 @@ class RNNParams(CellParams):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LSTMParams(CellParams):
-    """Weights of an LSTM cell. The `4 * hidden` gates are input, forget, candidate and output."""
+    """Weights of an LSTM cell. Its `[4 * hidden]` gates are input, forget, candidate and output."""
 
     projection_kernel: Float[Array, "hidden output"] | None = None
 
@@ -146,7 +146,7 @@ class LSTMParams(CellParams):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GRUParams(CellParams):
-    """Weights of a GRU cell. The `3 * hidden` gates are reset, update and candidate.
+    """Weights of a GRU cell. Its `[3 * hidden]` gates are reset, update and candidate.
 
     `candidate_bias` is PyTorch's `b_hn`, which the reset gate scales with the recurrent product.
     """

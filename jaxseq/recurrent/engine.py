@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxseq.autodiff import floats, gradient_only_if
 from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import vary_like
+from jaxseq.loops import most_of_any_example, vary_like
 from jaxseq.numerics import add_trees, index_tree, stack_trees
 from jaxseq.ragged.segments import Segments, arange, select_rows, take_rows
 from jaxseq.recurrent.schedule import Plan, Schedule, make_plan
@@ -54,15 +54,14 @@ class Recurrence:
         return tuple(_token_by_token(layer.segments, layer.x, s) for s in self._sweeps(layer))
 
     def forward(self, layer: Layer, *, save: bool, wide: bool) -> tuple[Any, Any]:
-        run = partial(sweep_forward, *self._schedule(layer, wide), layer.x, save=save)
-        outputs, saved = zip(*_each_direction(run, wide, self._sweeps(layer)), strict=True)
+        results = self._run(partial(sweep_forward, save=save), layer, wide)
+        outputs, saved = zip(*results, strict=True)
         return outputs, saved
 
     def backward(
         self, layer: Layer, outputs: Any, saved: Any, cotangents: Any, *, wide: bool
     ) -> Layer:
-        run = partial(sweep_backward, *self._schedule(layer, wide), layer.x)
-        results = _each_direction(run, wide, self._sweeps(layer), saved, cotangents)
+        results = self._run(sweep_backward, layer, wide, saved, cotangents)
         d_cells, d_initial, d_x = zip(*results, strict=True)
         return Layer(d_cells, d_initial, reduce(add_trees, d_x), floats(layer.segments))
 
@@ -71,10 +70,24 @@ class Recurrence:
         routes = [segments.mirrored if r else arange(layer.x.shape[0]) for r in self.reverse]
         return list(map(Sweep, layer.cells, layer.initial, vary_like(routes, segments)))
 
-    def _schedule(self, layer: Layer, wide: bool) -> tuple[Plan, Schedule]:
-        batch, rows = layer.segments.lengths.shape[0], layer.x.shape[0]
-        plan = make_plan(batch, rows, self.max_length, even=self.even, wide=wide)
-        return plan, Schedule.of(layer.segments, plan.lanes)
+    def _run(self, sweep: Callable[..., Any], layer: Layer, wide: bool, *extra: Any) -> list[Any]:
+        """Calls `sweep` for each direction, with that direction's part of each `extra`."""
+        segments, batch = layer.segments, layer.segments.lengths.shape[0]
+        sizes = batch, layer.x.shape[0], self.max_length
+        plan = make_plan(*sizes, even=self.even, wide=wide)
+
+        def follow(plan: Plan) -> list[Any]:
+            run = partial(sweep, plan, Schedule.of(segments, plan.lanes), layer.x)
+            return _each_direction(run, wide, self._sweeps(layer), *extra)
+
+        if not plan.is_thin_for(batch):
+            return follow(plan)
+        # Lengths that turn out to be nearly equal, as in a bucketed batch, fill a lane each.
+        spread = 3 * segments.lengths.max() - 4 * (segments.total // batch)
+        broad = make_plan(*sizes, even=True, wide=wide)
+        return lax.cond(
+            most_of_any_example(spread) > 0, lambda: follow(plan), lambda: follow(broad)
+        )
 
 
 def _each_direction(run: Callable[..., Any], together: bool, *args: Any) -> list[Any]:

@@ -26,6 +26,10 @@ class Plan(NamedTuple):
     wide: bool = False
     whole: bool = False
 
+    def is_thin_for(self, batch: int) -> bool:
+        """Whether a lane for each sequence would multiply much faster, if it were kept busy."""
+        return not self.wide and self.lanes < 32 <= known(batch, 0) and self.lanes < batch
+
 
 def make_plan(batch: int, rows: int, bound: int | None, *, even: bool, wide: bool) -> Plan:
     """Sizes the chunks. No length exceeds `bound`, and `even` says that all are equal."""

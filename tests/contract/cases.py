@@ -142,11 +142,12 @@ def _scatter(params, a, b):
     )
 
 
-def _operation(name, fn, init=dict, uses_second=False, also=""):
+def _operation(name, fn, init=dict, uses_second=False):
     def apply(params, a, b):
         return fn(params, a, b), ()
 
-    return Case(name, f"sequence_{name} {also}", apply, init, False, False, uses_second)
+    covers = "" if name == "map" else f"sequence_{name}"
+    return Case(name, covers, apply, init, False, False, uses_second)
 
 
 def _weights(init, *sizes, **options):
