@@ -27,10 +27,8 @@ def describe_machine() -> dict[str, Any]:
         model = re.search(r"model name\s*: (.*)", listing)
         name = f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
     for size in (512, 1024, 2048) if device.platform == "cpu" else (8192,):
-        x, product = (
-            jax.numpy.asarray(np.random.default_rng(0).random((size, size), "f")),
-            jax.jit(jax.numpy.dot),
-        )
+        x = jax.numpy.asarray(np.random.default_rng(0).random((size, size), "f"))
+        product = jax.jit(jax.numpy.dot)
         seconds = min(
             timeit.repeat(
                 lambda x=x, product=product: product(x, x).block_until_ready(), number=1, repeat=12
@@ -65,13 +63,15 @@ def train_step(workload: Workload, run: bool = True) -> str:
             lambda params, x: (ours.pure(workload, params, x).values * workload.direction).sum()
         )
     )
-    began, compiled = time.perf_counter(), step.lower(params, x).compile()
+    began = time.perf_counter()
+    compiled = step.lower(params, x).compile()
     report = f"compiles in {time.perf_counter() - began:.1f} s"
     if run:
         seconds = min(
             timeit.repeat(lambda: jax.block_until_ready(compiled(params, x)), number=1, repeat=3)
         )
-        scratch, tokens = compiled.memory_analysis().temp_size_in_bytes, int(x.lengths.sum())
+        scratch = compiled.memory_analysis().temp_size_in_bytes
+        tokens = int(x.lengths.sum())
         report += f"; for each token, {1e6 * seconds / tokens:.3g} µs"
         report += f" and {scratch / workload.capacity / 1e3:.0f} kB of scratch"
     return report
@@ -82,10 +82,8 @@ def long_sequence() -> str:
 
     import jaxseq
 
-    params, x = (
-        jaxseq.init_encoder_layer(jax.random.key(0), 256, 4),
-        jax.random.normal(jax.random.key(1), (32_768, 256)),
-    )
+    params = jaxseq.init_encoder_layer(jax.random.key(0), 256, 4)
+    x = jax.random.normal(jax.random.key(1), (32_768, 256))
     step = jax.jit(
         jax.grad(lambda params, x: jax.numpy.sin(jaxseq.apply_encoder(params, x).values).sum())
     )

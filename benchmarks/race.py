@@ -67,7 +67,8 @@ def is_peer(contender: str) -> bool:
 
 
 def _check(name: str, digests: dict[str, Any], dtype: str) -> None:
-    ours, tolerance = digests[OURS], 0.01 if dtype == "float32" else 0.1
+    ours = digests[OURS]
+    tolerance = 0.01 if dtype == "float32" else 0.1
     for contender, theirs in digests.items():
         if theirs is not None:
             error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
@@ -100,7 +101,9 @@ def _prepare(name: str, mode: str, contender: str, limit: float) -> tuple[float,
 
 
 def _time() -> float:
-    calls, began, count = _runners["current"].calls, time.perf_counter(), 0
+    calls = _runners["current"].calls
+    began = time.perf_counter()
+    count = 0
     while count == 0 or time.perf_counter() - began < _TURN_SECONDS:
         for call in calls:
             call()

@@ -32,10 +32,8 @@ def speed_up(ms: dict[str, float]) -> float:
 
 def write_docs(results: dict[str, Any], docs: Path) -> None:
     machine = results["machine"]
-    stem, versions = (
-        f"speed-{machine['platform']}",
-        ", ".join(map(" ".join, machine["versions"].items())),
-    )
+    stem = f"speed-{machine['platform']}"
+    versions = ", ".join(map(" ".join, machine["versions"].items()))
     lines = [
         f"# Speed on {machine['name']}",
         "",

@@ -59,7 +59,8 @@ class Workload:
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each batch, padded with zeros to its longest sequence, and its lengths."""
-        rng, masks = np.random.default_rng(1), map(mask_of, self.lengths)
+        rng = np.random.default_rng(1)
+        masks = map(mask_of, self.lengths)
         padded = (
             rng.standard_normal((*m.shape, self.width), np.float32) * m[..., None] for m in masks
         )
@@ -96,15 +97,14 @@ class Workload:
 
     def operations(self, train: bool) -> float:
         """The floating-point operations of the real tokens' matrix products, for a mean batch."""
-        tokens, width = np.mean([n.sum() for n in self.lengths]), self.width
+        tokens = np.mean([n.sum() for n in self.lengths])
+        width = self.width
         if self.recurrent:
             first = {"rnn": 1, "gru": 3, "lstm": 4}[self.kind] * self.directions * width**2 * tokens
             products = first * (2 + (self.layers - 1) * (1 + self.directions))
         else:
-            pairs, first = (
-                np.mean([np.square(n, dtype=float).sum() for n in self.lengths]),
-                3 * width**2 * tokens,
-            )
+            pairs = np.mean([np.square(n, dtype=float).sum() for n in self.lengths])
+            first = 3 * width**2 * tokens
             attentions = 1 + (self.kind == "decoder")
             products = self.layers * (
                 (8 + 4 * attentions) * width**2 * tokens + 2 * attentions * width * pairs

@@ -58,5 +58,6 @@ def run_kernel(kernel: Kernel, inputs: Any, implementation: Implementation) -> A
             return lax.platform_dependent(*args, cpu=narrow, default=wide)
         return (wide if implementation == "wide" else narrow)(*args)
 
-    forward, backward = partial(on_platform, kernel.forward), partial(on_platform, kernel.backward)
+    forward = partial(on_platform, kernel.forward)
+    backward = partial(on_platform, kernel.backward)
     return with_backward(forward, backward, kernel.reference, inputs)

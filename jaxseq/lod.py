@@ -33,7 +33,8 @@ def create_lod_tensor(data: Any, recursive_seq_lens: Sequence[Lengths]) -> Ragge
     """
     if isinstance(data, list | tuple):
         data = Ragged.from_list(data, depth=len(recursive_seq_lens))
-        found, given = recursive_sequence_lengths(data), _as_lists(recursive_seq_lens)
+        found = recursive_sequence_lengths(data)
+        given = _as_lists(recursive_seq_lens)
         message = "create_lod_tensor: the lists have lengths {found}, not {given}."
         require(found == given, message, found=found, given=given)
         data = data.flat_values[:, None] if data.flat_values.ndim == 1 else data.flat_values

@@ -111,7 +111,8 @@ def _runs(tokens: Tokens, wide: bool, large_too: bool) -> list[_Run]:
 
     A backward pass holds more of each row, so on a CPU only middling chunks stay in cache.
     """
-    rows, total = known(tokens.rows, 0), most_of_any_example(tokens.total)
+    rows = known(tokens.rows, 0)
+    total = most_of_any_example(tokens.total)
     small, large = (8192, 32768) if wide else (120, 480)
     if rows <= (large if wide else small):
         return []

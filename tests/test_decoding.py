@@ -20,10 +20,8 @@ def recurrent_step(params, state, tokens):
     return state, 2 * y @ TABLE.T
 
 
-STEP, STATE = (
-    Partial(recurrent_step, randomised(jaxseq.init_gru_cell, 4, 4, scale=1.0)),
-    normal(1, 3, 4),
-)
+STEP = Partial(recurrent_step, randomised(jaxseq.init_gru_cell, 4, 4, scale=1.0))
+STATE = normal(1, 3, 4)
 START = np.array([1, 2, 1])
 
 

@@ -57,11 +57,9 @@ def test_an_accelerator_gets_static_loops_where_a_bound_is_known():
 @pytest.mark.quick
 @pytest.mark.parametrize("init", [jaxseq.init_rnn, jaxseq.init_lstm, jaxseq.init_gru])
 def test_streaming_equals_one_call(init):
-    params, x, lengths = (
-        randomised(init, 3, 4, num_layers=2),
-        normal(0, 3, 6, 3),
-        np.array([6, 0, 3]),
-    )
+    params = randomised(init, 3, 4, num_layers=2)
+    x = normal(0, 3, 6, 3)
+    lengths = np.array([6, 0, 3])
     state, pieces = params.zero_state(3), []
     for start in (0, 2, 4):
         chunk = x[:, start : start + 2], np.clip(lengths - start, 0, 2)

@@ -27,11 +27,9 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
 def test_weights_go_to_a_file_and_back_into_pytorch(name, suffix, tmp_path):
-    original, blank, path = (
-        randomise(MODULES[name]()),
-        MODULES[name](),
-        tmp_path / f"weights{suffix}",
-    )
+    original = randomise(MODULES[name]())
+    blank = MODULES[name]()
+    path = tmp_path / f"weights{suffix}"
     interop.save_state_dict(interop.from_torch(original), path)
     state = interop.state_dict(interop.load_state_dict(interop.from_torch(blank).params, path))
     blank.load_state_dict({key: torch.tensor(x) for key, x in state.items()})

@@ -89,11 +89,9 @@ def test_modules_step_like_their_causal_call(name):
 @pytest.mark.quick
 @pytest.mark.parametrize("name", CELLS)
 def test_cells_work_inside_flax(name):
-    cell, wrapper, x = (
-        getattr(jaxseq.nn, name)(4, 3, rngs=nnx.Rngs(0)),
-        getattr(jaxseq.linen, name)(3),
-        normal(0, 2, 5, 4),
-    )
+    cell = getattr(jaxseq.nn, name)(4, 3, rngs=nnx.Rngs(0))
+    wrapper = getattr(jaxseq.linen, name)(3)
+    x = normal(0, 2, 5, 4)
     expected, _ = jaxseq.scan_sequences(CELLS[name], cell.params, x)
     assert_close(nnx.RNN(cell)(x), expected)
     variables = {"params": {"cell": as_variables(cell)["params"]}}
@@ -154,23 +152,17 @@ def test_batch_zero(name, batch_first):
     if "Encoder" in name:
         inputs, shape, extras = [memory], memory.shape, {"lengths": none, "mask": mask[:, :, :10]}
     elif "Decoder" in name:
-        inputs, shape, extras = (
-            [x, memory],
-            x.shape,
-            {"lengths": none, "memory_lengths": [], "memory_mask": mask},
-        )
+        inputs = [x, memory]
+        shape = x.shape
+        extras = {"lengths": none, "memory_lengths": [], "memory_mask": mask}
     elif name == "Transformer":
-        inputs, shape, extras = (
-            [memory, x],
-            x.shape,
-            {"src_lengths": none, "tgt_lengths": [], "memory_mask": mask},
-        )
+        inputs = [memory, x]
+        shape = x.shape
+        extras = {"src_lengths": none, "tgt_lengths": [], "memory_mask": mask}
     else:
-        inputs, shape, extras = (
-            [x, memory],
-            x.shape,
-            {"lengths": none, "key_lengths": [], "mask": mask},
-        )
+        inputs = [x, memory]
+        shape = x.shape
+        extras = {"lengths": none, "key_lengths": [], "mask": mask}
     for extra in ({}, extras):
 
         def loss(module, inputs, extra=extra):

@@ -194,10 +194,8 @@ def test_built_in_cells_become_native_nodes(kind, use_bias):
 def test_float64_becomes_a_loop():
     with jax.enable_x64():
         params = randomised(jaxseq.init_gru, 4, 3, param_dtype=jnp.float64)
-        example, other = (
-            (normal(0, 2, 3, 4, dtype="d"), np.array([3, 1])),
-            (normal(1, 3, 5, 4, dtype="d"), np.array([0, 5, 2])),
-        )
+        example = (normal(0, 2, 3, 4, dtype="d"), np.array([3, 1]))
+        other = (normal(1, 3, 5, 4, dtype="d"), np.array([0, 5, 2]))
         assert "Loop" in check(
             partial(jaxseq.apply_recurrent, params), example, other, tolerance=1e-12
         )
@@ -218,10 +216,8 @@ def test_an_empty_batch_does_not_abort_the_process(tmp_path):
 
 @pytest.mark.parametrize("search", [jaxseq.greedy_decode, partial(jaxseq.beam_search, beam_size=2)])
 def test_decoding_with_a_cache(search):
-    params, table = (
-        randomised(jaxseq.init_decoder, 4, 2, num_layers=2),
-        jnp.asarray(normal(0, 5, 4)),
-    )
+    params = randomised(jaxseq.init_decoder, 4, 2, num_layers=2)
+    table = jnp.asarray(normal(0, 5, 4))
 
     def step(cache, tokens):
         cache, y = jaxseq.step_transformer(params, cache, table[tokens][:, None])
@@ -252,10 +248,8 @@ def test_given_shapes_are_kept_and_named():
 
 
 def test_an_example_whose_sizes_coincide_freezes_neither():
-    example, other = (
-        (normal(0, 4, 4, 4), np.full(4, 2, "i")),
-        (normal(1, 2, 7, 4), np.array([7, 3], "i")),
-    )
+    example = (normal(0, 4, 4, 4), np.full(4, 2, "i"))
+    other = (normal(1, 2, 7, 4), np.array([7, 3], "i"))
     gru = jaxseq.nn.GRU(4, 3, rngs=nnx.Rngs(0))
     assert "GRU" in check(lambda x, n: gru(x, n), example, other)
 

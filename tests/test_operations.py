@@ -134,10 +134,8 @@ def test_concrete_lengths_give_the_same(name):
 @given(counts=st.lists(st.integers(0, 3), min_size=3, max_size=3))
 def test_expand_repeats_sequences(counts):
     sequences = [[1, 2], [], [3]]
-    x, y = (
-        Ragged.from_list(sequences),
-        Ragged(Ragged(np.zeros(0), [0] * sum(counts)), counts, capacity=9),
-    )
+    x = Ragged.from_list(sequences)
+    y = Ragged(Ragged(np.zeros(0), [0] * sum(counts)), counts, capacity=9)
     expected = [
         sequence for sequence, count in zip(sequences, counts, strict=True) for _ in range(count)
     ]

@@ -15,10 +15,8 @@ rnn = torch.nn.utils.rnn
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_packing_equals_pytorch(lengths, batch_first):
     x = normal(0, len(lengths), 8, 2)
-    sequences, x = (
-        [row[:n] for row, n in zip(x, lengths, strict=True)],
-        x if batch_first else x.swapaxes(0, 1),
-    )
+    sequences = [row[:n] for row, n in zip(x, lengths, strict=True)]
+    x = x if batch_first else x.swapaxes(0, 1)
     theirs = rnn.pack_padded_sequence(torch.tensor(x), lengths, batch_first, enforce_sorted=False)
     padded = rnn.pad_packed_sequence(theirs, batch_first, padding_value=9)
     for ours in (

@@ -11,11 +11,9 @@ from tests.helpers import as_lists, assert_close
 
 pytestmark = pytest.mark.quick
 
-LISTS, PADDED, LENGTHS = (
-    [[1, 2], [], [3, 4, 5]],
-    np.array([[1, 2, 0], [0, 0, 0], [3, 4, 5]]),
-    [2, 0, 3],
-)
+LISTS = [[1, 2], [], [3, 4, 5]]
+PADDED = np.array([[1, 2, 0], [0, 0, 0], [3, 4, 5]])
+LENGTHS = [2, 0, 3]
 NESTED, LEVELS = [[[0], [1, 2]], [], [[3], [], [4, 5, 6]]], [[2, 0, 3], [1, 2, 1, 0, 3]]
 VALUES = np.arange(1, 6)
 
@@ -153,10 +151,8 @@ def test_arrow():
 
 
 def test_packed_rows_and_attention_masks():
-    ids, mask = (
-        np.array([[1, 3, 0], [0, 0, 0], [1, 1, 2]]),
-        np.array([[0, 1, 1], [0, 0, 0], [1, 1, 0]]),
-    )
+    ids = np.array([[1, 3, 0], [0, 0, 0], [1, 1, 2]])
+    mask = np.array([[0, 1, 1], [0, 0, 0], [1, 1, 0]])
     expected = [[1], [], [2], [], [], [], [3, 4], [5], []]
     for wrap in (lambda fn, **_: fn, jax.jit):
         assert as_lists(wrap(jaxseq.from_packed_rows, static_argnums=2)(PADDED, ids, 3)) == expected

@@ -41,7 +41,8 @@ class _Recurrent(nnx.Module):
         kind = {"rnn": nnx.SimpleCell, "lstm": nnx.OptimizedLSTMCell, "gru": nnx.GRUCell}[
             workload.kind
         ]
-        width, features = workload.width, workload.width * (workload.directions if depth else 1)
+        width = workload.width
+        features = workload.width * (workload.directions if depth else 1)
         self.directions = nnx.List()
         for suffix in (f"l{depth}", f"l{depth}_reverse")[: workload.directions]:
             cell = kind(features, width, rngs=nnx.Rngs(0))
@@ -69,10 +70,8 @@ class _Encoder(nnx.Module):
 
         width, rngs = workload.width, nnx.Rngs(0)
         self.attention = heads = nnx.MultiHeadAttention(4, width, decode=False, rngs=rngs)
-        self.expand, self.contract = (
-            nnx.Linear(width, 4 * width, rngs=rngs),
-            nnx.Linear(4 * width, width, rngs=rngs),
-        )
+        self.expand = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.contract = nnx.Linear(4 * width, width, rngs=rngs)
         self.norms = nnx.List(nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs) for _ in range(2))
         thirds = (np.split(x, 3) for x in weights("self_attn.in_proj_", 3 * width, width))
         for parts in zip((heads.query, heads.key, heads.value), *thirds, strict=True):

@@ -31,7 +31,8 @@ def runner(
 
     `tokens` picks the real tokens out of the first batch's outputs, if those are not padded.
     """
-    direction, weights = workload.direction, jax.device_put(weights)
+    direction = workload.direction
+    weights = jax.device_put(weights)
 
     def loss(*args: Any) -> jax.Array:
         return jnp.sum(apply(*args) * direction)

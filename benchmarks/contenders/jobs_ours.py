@@ -80,9 +80,12 @@ def tagger(workload: Workload, train: bool) -> Runner | None:
     if (loaded := load_treebank()) is None:
         return None
     task, examples = loaded
-    config, mesh, network = task.config.train, jaxseq.parallel.data_mesh(), predictor.Network(task)
+    config = task.config.train
+    mesh = jaxseq.parallel.data_mesh()
+    network = predictor.Network(task)
     dealer = task.batcher(examples, config.batch_size, training=True, num_shards=mesh.size)
-    optimizer, weights = update.make_optimizer(config, 10_000), network.draw()
+    optimizer = update.make_optimizer(config, 10_000)
+    weights = network.draw()
     step = update.make_update(network, optimizer, mesh, 0)
     state = jaxseq.parallel.replicate(jax.device_get((weights, optimizer.init(weights))), mesh)
 

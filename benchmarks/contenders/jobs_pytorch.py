@@ -13,7 +13,8 @@ from benchmarks.workloads import Runner, Workload, mask_of
 
 def decode(workload: Workload, train: bool, beam_size: int = 1) -> Runner:
     """PyTorch's decoder has no cache, so each step runs the whole prefix."""
-    decoder, (table, head) = build_module(workload).eval(), map(tensor, workload.vocabulary())
+    decoder = build_module(workload).eval()
+    table, head = map(tensor, workload.vocabulary())
 
     @torch.inference_mode()
     def run(memory: Any, padding: Any) -> Any:
@@ -56,10 +57,8 @@ def crf(workload: Workload, train: bool) -> Runner:
 
     def run(x: Any, mask: Any) -> Any:
         best, tags = x.max(2)
-        gold, paths = (
-            (best * mask).sum() + (moves[tags[:, :-1], tags[:, 1:]] * mask[:, 1:]).sum(),
-            x[:, 0],
-        )
+        gold = (best * mask).sum() + (moves[tags[:, :-1], tags[:, 1:]] * mask[:, 1:]).sum()
+        paths = x[:, 0]
         for time in range(1, x.shape[1]):
             paths = torch.where(
                 mask[:, time, None], (paths[:, :, None] + moves).logsumexp(1) + x[:, time], paths
@@ -81,10 +80,8 @@ def convert(workload: Workload, train: bool) -> Runner:
 
 
 def batcher(workload: Workload, train: bool) -> Runner:
-    examples, collate = (
-        list(map(torch.tensor, workload.token_lists())),
-        partial(rnn.pad_sequence, batch_first=True),
-    )
+    examples = list(map(torch.tensor, workload.token_lists()))
+    collate = partial(rnn.pad_sequence, batch_first=True)
     loader = torch.utils.data.DataLoader(examples, 64, shuffle=True, collate_fn=collate)
     return Runner([lambda: list(loader)])
 
@@ -93,10 +90,8 @@ class _Tagger(torch.nn.Module):
     def __init__(self, task: Any) -> None:
         super().__init__()
         self.config = config = task.config.model
-        sizes, half = (
-            {name: len(x) for name, x in task.vocabularies.items()},
-            config.character_features // 2,
-        )
+        sizes = {name: len(x) for name, x in task.vocabularies.items()}
+        half = config.character_features // 2
         self.words = torch.nn.Embedding(sizes["tokens"], config.embedding_features)
         self.characters = torch.nn.Embedding(sizes["characters"], half)
         self.speller = torch.nn.LSTM(half, half, bidirectional=True)
@@ -106,10 +101,8 @@ class _Tagger(torch.nn.Module):
             config.num_layers,
             bidirectional=True,
         )
-        self.drop, self.head = (
-            torch.nn.Dropout(config.dropout_rate),
-            torch.nn.Linear(config.features, sizes["labels"]),
-        )
+        self.drop = torch.nn.Dropout(config.dropout_rate)
+        self.head = torch.nn.Linear(config.features, sizes["labels"])
 
     def forward(self, words: Any, characters: Any) -> Any:
         _, (spelled, _) = self.speller(characters._replace(data=self.characters(characters.data)))
@@ -124,11 +117,9 @@ def tagger(workload: Workload, train: bool) -> Runner | None:
     if (loaded := load_treebank()) is None:
         return None
     task, examples = loaded
-    model, config, rows = (
-        _Tagger(task).to(DEVICE),
-        task.config.train,
-        list(map(task.inputs, examples)),
-    )
+    model = _Tagger(task).to(DEVICE)
+    config = task.config.train
+    rows = list(map(task.inputs, examples))
     optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, fused=True)
     words = torch.tensor(np.concatenate([row["tokens"] for row in rows])).long()
     tags = torch.tensor(np.concatenate([task.targets(x)["labels"] for x in examples])).long()

@@ -16,7 +16,8 @@ import keras
 def padded(workload: Workload, train: bool) -> Runner | None:
     if workload.kind == "decoder" or workload.dropout or workload.dtype != "float32":
         return None
-    x, mask = keras.Input((None, workload.width)), keras.Input((None,), dtype="bool")
+    x = keras.Input((None, workload.width))
+    mask = keras.Input((None,), dtype="bool")
     y = x
     for depth in range(workload.layers):
         y = (_recurrent if workload.recurrent else _encoder)(workload, depth, y, mask)
@@ -40,7 +41,8 @@ def _recurrent(workload: Workload, depth: int, x: Any, mask: Any) -> Any:
     }[workload.kind]
     layer = getattr(keras.layers, name)(workload.width, return_sequences=True)
     layer = keras.layers.Bidirectional(layer) if workload.bidirectional else layer
-    y, weights = layer(x, mask=None if workload.corpus == "full" else mask), []
+    y = layer(x, mask=None if workload.corpus == "full" else mask)
+    weights = []
 
     def weight(name: str, *inputs: int) -> np.ndarray:
         gates = np.split(workload.weight(name, (len(order) * workload.width, *inputs)), len(order))

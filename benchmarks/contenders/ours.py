@@ -14,15 +14,14 @@ from benchmarks.workloads import Runner, Workload, mask_of
 
 
 def build_module(workload: Workload, api: Any = jaxseq.nn) -> Any:
-    width, options = (
-        workload.width,
-        {"num_layers": workload.layers, "dropout_rate": workload.dropout},
-    )
+    width = workload.width
+    options = {"num_layers": workload.layers, "dropout_rate": workload.dropout}
     if workload.recurrent:
         kind, size = getattr(api, workload.kind.upper()), width
         options["bidirectional"] = workload.bidirectional
     else:
-        kind, size = getattr(api, f"Transformer{workload.kind.title()}"), 4
+        kind = getattr(api, f"Transformer{workload.kind.title()}")
+        size = 4
     options["param_dtype"] = jnp.dtype(workload.dtype)
     if api is jaxseq.linen:
         return kind(size, **options)
@@ -57,7 +56,8 @@ def _rows(y: Any) -> jax.Array:
 
 
 def _on_ragged(workload: Workload, train: bool, apply: Any, weights: Any, **options: Any) -> Runner:
-    batches, total = [(x,) for x in as_ragged(workload)], workload.lengths[0].sum()
+    batches = [(x,) for x in as_ragged(workload)]
+    total = workload.lengths[0].sum()
     rows = lambda *args: _rows(apply(*args))  # noqa: E731
     return in_jax.runner(workload, train, rows, weights, batches, lambda y: y[:total], **options)
 
@@ -67,7 +67,8 @@ def function(workload: Workload, train: bool) -> Runner:
 
 
 def padded(workload: Workload, train: bool) -> Runner:
-    apply, params = partial(pure, workload), build_module(workload).params
+    apply = partial(pure, workload)
+    params = build_module(workload).params
     return in_jax.runner(workload, train, apply, params, workload.batches())
 
 
@@ -142,7 +143,8 @@ def exported(workload: Workload, train: bool) -> Runner | None:
 
     if train:
         return None
-    apply, batches = partial(pure, workload, build_module(workload).params), workload.batches()
+    apply = partial(pure, workload, build_module(workload).params)
+    batches = workload.batches()
     model = jaxseq.onnx.export(
         lambda x, lengths: apply(x, lengths), *batches[0]
     ).SerializeToString()

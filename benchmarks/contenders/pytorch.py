@@ -36,7 +36,8 @@ def waited(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
 
 
 def build_module(workload: Workload, nested: bool = True) -> Any:
-    width, options = workload.width, {"batch_first": True, "dropout": workload.dropout}
+    width = workload.width
+    options = {"batch_first": True, "dropout": workload.dropout}
     if workload.recurrent:
         kind = getattr(torch.nn, workload.kind.upper())
         module = kind(
@@ -66,7 +67,8 @@ def packed(workload: Workload, train: bool) -> Runner | None:
     """A `PackedSequence` that is made beforehand, or an encoder's nested fast path."""
     if not workload.recurrent:
         return None if train or workload.kind == "decoder" else padded(workload, train, nested=True)
-    module, direction = build_module(workload), tensor(workload.direction)
+    module = build_module(workload)
+    direction = tensor(workload.direction)
     batches = [pack(_cast(workload, x), lengths.tolist()) for x, lengths in workload.batches()]
     return _runner(
         workload,
@@ -81,7 +83,8 @@ def packed(workload: Workload, train: bool) -> Runner | None:
 def padded(
     workload: Workload, train: bool, nested: bool = False, wrap: Any = lambda fn: fn, parts: int = 1
 ) -> Runner:
-    module, direction = build_module(workload, nested), tensor(workload.direction)
+    module = build_module(workload, nested)
+    direction = tensor(workload.direction)
     run = wrap(partial(run_padded, workload, module))
 
     def split(x: np.ndarray, lengths: np.ndarray) -> list[Any]:

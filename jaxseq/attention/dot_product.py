@@ -81,7 +81,8 @@ def dot_product_attention_weights(
 
     The inputs are padded arrays or packed sequences, whose shapes give those of the result.
     """
-    axes, tokens = Axes("dot_product_attention_weights"), (*_TOKENS[:2], None)
+    axes = Axes("dot_product_attention_weights")
+    tokens = (*_TOKENS[:2], None)
     forms = as_forms(axes, (query, key, None), lengths, key_lengths, tokens, batch_first)
     check_heads(axes.caller, axes["heads"], axes["key_heads"])
     return _weights(forms, as_sight(axes, forms[0], forms[1] or forms[0], **sight), scale)

@@ -59,7 +59,8 @@ class _Forward(NamedTuple):
     heads: Heads
 
     def begin(self, group: Group) -> tuple[Array, Any]:
-        query, value = group.queries.read(self.heads.query), self.heads.value
+        query = group.queries.read(self.heads.query)
+        value = self.heads.value
         zeros = jnp.zeros((*query.shape[:3], value.shape[2]), wide_dtype(value.dtype))
         return query, (zeros[..., 0] + jnp.finfo(zeros.dtype).min, zeros[..., 0], zeros)
 
@@ -67,7 +68,8 @@ class _Forward(NamedTuple):
         old_peak, total, attended = sums
         scores = tile.scores(read, tile.keys.read(self.heads.key))
         peak = jnp.maximum(old_peak, scores.max(3))
-        weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(old_peak - peak)
+        weights = jnp.exp(scores - peak[..., None])
+        decay = jnp.exp(old_peak - peak)
         update = over_keys(tile.drop(weights), tile.keys.read(self.heads.value))
         return (peak, decay * total + weights.sum(3), decay[..., None] * attended + update), buffers
 
@@ -102,11 +104,10 @@ class _Backward(NamedTuple):
         )
 
     def visit(self, tile: Tile, read: Any, sums: Array, buffers: Any) -> tuple[Array, Any]:
-        (query, d_output, log_total, expected, columns), (d_query, d_key, d_value, d_bias) = (
-            read,
-            buffers,
-        )
-        key, value = tile.keys.read(self.heads.key), tile.keys.read(self.heads.value)
+        query, d_output, log_total, expected, columns = read
+        d_query, d_key, d_value, d_bias = buffers
+        key = tile.keys.read(self.heads.key)
+        value = tile.keys.read(self.heads.value)
         weights = jnp.exp(tile.scores(query, key) - log_total[..., None])
         d_scores = weights * (tile.drop(against_keys(d_output, value)) - expected)
         d_key = add_rows(d_key, tile.keys.targets, over_queries(columns[0], d_scores))

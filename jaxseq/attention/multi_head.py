@@ -88,7 +88,8 @@ def attention_weights(
     The inputs are padded arrays or packed sequences, whose shapes give those of the result.
     """
     check_type("attention_weights", "params", params, AttentionParams)
-    axes, tokens = params.axes("attention_weights"), (*_TOKENS[:2], None)
+    axes = params.axes("attention_weights")
+    tokens = (*_TOKENS[:2], None)
     forms = as_forms(axes, (query, key, None), lengths, key_lengths, tokens, batch_first)
     return _weights(params, forms, as_sight(axes, forms[0], forms[1] or forms[0], **sight))
 
@@ -168,7 +169,8 @@ def _apply(
     implementation: Implementation,
 ) -> tuple[Any, Sequences]:
     (query, key, value), queries, keys, valid = Opened.of(forms)
-    params, run = cast(params, dtype), partial(map_tokens, implementation=implementation)
+    params = cast(params, dtype)
+    run = partial(map_tokens, implementation=implementation)
     sources = (key,) if value is key else (key, value)
     projected = (
         run(_project_queries, params, (positions_of(queries, cache), query), queries.total),
@@ -183,5 +185,6 @@ def _apply(
 def _weights(params: AttentionParams, forms: Any, sight: Sight) -> Array:
     (query, key, _), queries, keys, valid = Opened.of(forms)
     params = cast(params, compute_dtype(None, params, query, key))
-    query, key = params.queries(query, queries.positions), params.keys(key, keys.positions)
+    query = params.queries(query, queries.positions)
+    key = params.keys(key, keys.positions)
     return weights_of(Heads(query, key, key, sight.pattern(queries, keys, Noise())), valid)

@@ -46,7 +46,9 @@ def rotary_encoding(
     if axes["dim"] % 2:
         raise ValueError(f"rotary_encoding: the head width must be even, got {axes['dim']}.")
     angles = _angles(positions[:, None], np.arange(0, x.shape[2], 2) / x.shape[2], base, x.dtype)
-    cos, sin, (real, imaginary) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=2)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
+    real, imaginary = jnp.split(x, 2, axis=2)
     turned = real * cos - imaginary * sin, real * sin + imaginary * cos
     return jnp.concatenate(turned, axis=2).astype(x.dtype)
 

@@ -25,7 +25,8 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, heads: Heads, wide: bool) -> "Plan":
-        batch, rows = known(heads.batch, 64), known(heads.query.shape[0], 4096)
+        batch = known(heads.batch, 64)
+        rows = known(heads.query.shape[0], 4096)
 
         def side(index: int, buffer: Array, scale: float) -> int:
             # Half a tile is wasted at each sequence's end, and each tile has a fixed cost.
@@ -33,13 +34,12 @@ class Plan(NamedTuple):
             size = power_of_two(scale * math.sqrt(mean_length), 1, 128)
             return min(size, known(heads.sizes[index], size))
 
-        queries, keys = side(0, heads.query, 6.6), side(1, heads.key, 9)
+        queries = side(0, heads.query, 6.6)
+        keys = side(1, heads.key, 9)
         # What a tile holds: its scores, and its queries, keys, values and outputs.
         size = heads.query.shape[1] * (queries * keys + 2 * (queries + keys) * heads.query.shape[2])
-        tiles, needed = (
-            max(1, (2**26 if wide else 2**17) // size),
-            min(rows, rows // queries + batch),
-        )
+        tiles = max(1, (2**26 if wide else 2**17) // size)
+        needed = min(rows, rows // queries + batch)
         # A CPU runs each of these small operations on one core, so two groups keep two busy.
         groups = 1 if wide or needed <= tiles else 2
         return cls(groups, min(tiles, needed), queries, keys)
@@ -57,7 +57,8 @@ class Group(NamedTuple):
     def of(cls, heads: Heads, ids: Array, first: Array, size: int) -> "Group":
         pattern = heads.pattern
         at = first if pattern.offsets is None else first + take_rows(pattern.offsets, ids)
-        (before, after), end = pattern.window, take_rows(pattern.keys.lengths, ids)
+        before, after = pattern.window
+        end = take_rows(pattern.keys.lengths, ids)
         start = jnp.zeros_like(at) if before is None else jnp.maximum(at - before, 0)
         end = end if after is None else jnp.minimum(end, at + size + after)
         return cls(ids, Strip.of(pattern.queries, ids, first, size), start, end - start)

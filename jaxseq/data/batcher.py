@@ -112,7 +112,8 @@ class _Field:
                 f"numbers, got {budget}. Give tokens with features as arrays."
             )
         whole = Ragged.from_list(sequences, depth=len(self.room))
-        self.values, self.lengths = np.asarray(whole.flat_values), whole.nested_lengths
+        self.values = np.asarray(whole.flat_values)
+        self.lengths = whole.nested_lengths
         self.offsets = [np.concatenate([[0], np.cumsum(n, dtype=np.int64)]) for n in self.lengths]
         self.sizes, bounds = [], np.arange(len(whole) + 1)
         for level, (offsets, room) in enumerate(zip(self.offsets, self.room, strict=True)):
@@ -155,7 +156,9 @@ def _deal(
         roomy = [shard for shard in range(num_shards) if all(map(le, size, left[shard]))]
         if not roomy:
             yield shards
-            shards, left, loads = [[] for _ in shards], [room] * num_shards, [0] * num_shards
+            shards = [[] for _ in shards]
+            left = [room] * num_shards
+            loads = [0] * num_shards
         shard = min(roomy, key=loads.__getitem__, default=0)
         shards[shard].append(index)
         left[shard] = tuple(map(sub, left[shard], size))

@@ -99,7 +99,8 @@ def _search(
     eos_id: int | None,
     early_stop: bool,
 ) -> tuple[Any, Array]:
-    batch, origins = start.shape[0], jnp.repeat(arange(start.shape[0]), beam_size)
+    batch = start.shape[0]
+    origins = jnp.repeat(arange(start.shape[0]), beam_size)
     state = _reorder(state, origins, batch)
 
     def penalised(scores: Array, steps: Any) -> Array:
@@ -112,14 +113,16 @@ def _search(
 
     def extend(now: _Progress) -> _Progress:
         state, logits = advance(step, now.state, now.latest, eos_id)
-        vocabulary, live = logits.shape[1], searching(now) & (now.alive.scores > -jnp.inf)
+        vocabulary = logits.shape[1]
+        live = searching(now) & (now.alive.scores > -jnp.inf)
         logits = logits.reshape(batch, beam_size, vocabulary)
         sound = now.sound & ~jnp.any(live & jnp.isnan(logits).any(2))
         scores = now.alive.scores[..., None] + jax.nn.log_softmax(logits)
         scores = jnp.where(live[..., None] & ~jnp.isnan(scores), scores, -jnp.inf)
         going_on = scores if eos_id is None else scores.at[:, :, eos_id].set(-jnp.inf)
         best, chosen = lax.top_k(going_on.reshape(batch, beam_size * vocabulary), beam_size)
-        (parents, latest), ended = jnp.divmod(chosen, vocabulary), now.ended
+        parents, latest = jnp.divmod(chosen, vocabulary)
+        ended = now.ended
         if eos_id is not None:  # An ending counts only if it is among this step's best.
             ending = scores[:, :, eos_id]
             cut = lax.top_k(jnp.concatenate([best, ending], axis=1), beam_size)[0][:, -1:]

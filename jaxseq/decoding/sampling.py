@@ -68,10 +68,8 @@ def sample_decode(
         check_sizes("sample_decode", top_k=top_k)
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"sample_decode: `top_p` must be above 0 and at most 1, got {top_p}.")
-    draw, options = (
-        _Draw(key, temperature, top_p, top_k),
-        {"max_length": max_length, "eos_id": eos_id},
-    )
+    draw = _Draw(key, temperature, top_p, top_k)
+    options = {"max_length": max_length, "eos_id": eos_id}
     return run_search("sample_decode", _follow, step, state, start_tokens, draw, **options)
 
 
@@ -115,7 +113,8 @@ def _follow(
 
     def extend(now: _Progress) -> _Progress:
         state, logits = advance(step, now.state, now.latest, eos_id)
-        latest, live = choose(logits, now.time).astype(jnp.int32), now.lengths == now.time
+        latest = choose(logits, now.time).astype(jnp.int32)
+        live = now.lengths == now.time
         sound = now.sound & ~jnp.any(live & jnp.isnan(logits).any(1))
         lengths = now.lengths + (live if eos_id is None else live & (latest != eos_id))
         return _Progress(

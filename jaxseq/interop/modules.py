@@ -131,7 +131,8 @@ def _stack(module: Any) -> Options:
 
 
 def _transformer(module: Any) -> Options:
-    encoder, decoder = _stack(module.encoder), _stack(module.decoder)
+    encoder = _stack(module.encoder)
+    decoder = _stack(module.decoder)
     depths = {
         "num_encoder_layers": encoder.pop("num_layers"),
         "num_decoder_layers": decoder.pop("num_layers"),

@@ -62,10 +62,8 @@ def load_state_dict(
     given = {key: _as_numpy(x) for key, x in state.items() if key.startswith(prefix)}
     like = jax.tree.map(np.asarray, _params(model))
     _check({prefix + key: x for key, x in to_state(like).items()}, given)
-    (old, tree), new = (
-        jax.tree.flatten(like),
-        from_state(like, {k.removeprefix(prefix): x for k, x in given.items()}),
-    )
+    old, tree = jax.tree.flatten(like)
+    new = from_state(like, {k.removeprefix(prefix): x for k, x in given.items()})
     params = jax.tree.unflatten(
         tree, [jnp.array(x, was.dtype) for x, was in zip(new, old, strict=True)]
     )

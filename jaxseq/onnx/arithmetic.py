@@ -159,9 +159,11 @@ def _(x: Any, y: Any, dimension_numbers: Any, preferred_element_type: Any, **_: 
         [axis for axis in range(z.ndim) if axis not in (*inner, *batch)]
         for z, inner, batch in ((x, x_inner, x_batch), (y, y_inner, y_batch))
     )
-    dtype, batch = preferred_element_type or x.dtype, [x.shape[axis] for axis in x_batch]
+    dtype = preferred_element_type or x.dtype
+    batch = [x.shape[axis] for axis in x_batch]
     free = [x.shape[axis] for axis in x_free], [y.shape[axis] for axis in y_free]
-    inner, (rows, columns) = math.prod(x.shape[axis] for axis in x_inner), map(math.prod, free)
+    inner = math.prod(x.shape[axis] for axis in x_inner)
+    rows, columns = map(math.prod, free)
     x = x.transpose(*x_batch, *x_free, *x_inner).reshape(*batch, rows, inner).astype(dtype)
     y = y.transpose(*y_batch, *y_inner, *y_free).reshape(*batch, inner, columns).astype(dtype)
     product = node("MatMul", [x, y], jax.ShapeDtypeStruct((*batch, rows, columns), dtype))

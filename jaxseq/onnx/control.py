@@ -11,7 +11,8 @@ from jaxseq.onnx.lowering import lower, rule, trace
 from jaxseq.onnx.shapes import flip
 from jaxseq.ragged.segments import select_rows
 
-_TRIP, _CONDITION = jax.core.ShapedArray((), np.int64), jax.core.ShapedArray((), np.bool_)
+_TRIP = jax.core.ShapedArray((), np.int64)
+_CONDITION = jax.core.ShapedArray((), np.bool_)
 
 
 @rule("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
@@ -42,7 +43,9 @@ def _(
         """Runs the branch `first` or a later one."""
         if first == len(branches) - 1:
             return lower(graph, branches[first], operands)
-        taken, chosen, other = graph.op("Equal", index, np.int32(first)), Graph(graph), Graph(graph)
+        taken = graph.op("Equal", index, np.int32(first))
+        chosen = Graph(graph)
+        other = Graph(graph)
         then = chosen.finish(lower(chosen, branches[first], operands))
         otherwise = other.finish(choose(other, first + 1))
         results = graph.multi_op(
@@ -90,12 +93,12 @@ def _(
     graph: Graph, equation: Any, *inputs: Tensor, jaxpr: Any, length: Any, reverse: bool, **_: Any
 ) -> Any:
     results = [var.aval for var in equation.outvars]
-    carried, scanned = (
-        _count_unstacked(results, jaxpr.out_avals),
-        len(inputs) - _count_unstacked(inputs, jaxpr.in_avals),
-    )
+    carried = _count_unstacked(results, jaxpr.out_avals)
+    scanned = len(inputs) - _count_unstacked(inputs, jaxpr.in_avals)
     fixed, start, xs = _split(inputs, len(inputs) - scanned - carried, carried)
-    count, stacks, body = graph.reshape([length], ()), [graph.value(x) for x in xs], Graph(graph)
+    count = graph.reshape([length], ())
+    stacks = [graph.value(x) for x in xs]
+    body = Graph(graph)
     trip, go, *carry = map(body.input, [_TRIP, _CONDITION, *start])
     index = body.op("Sub", np.int64(-1), trip) if reverse else trip
     picked = [body.op("Gather", stack, index, axis=0) for stack in stacks]

@@ -49,7 +49,8 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
             )
 
     jaxpr, results = _trace_loosely(trace, leaves, [x.shape for x in given], scope)
-    graph, names = Graph(), _names(args, _argument_names(fn, len(args)))
+    graph = Graph()
+    names = _names(args, _argument_names(fn, len(args)))
     inputs = list(map(graph.input, jaxpr.in_avals, names))
     for x in reversed(inputs):
         for axis, size in enumerate(x.shape):
@@ -65,7 +66,9 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
 
 def _trace_loosely(trace: Callable[..., Any], leaves: Any, shapes: list[Any], scope: Any) -> Any:
     """Frees the leading axes of example arrays, in the smallest groups that `trace` accepts."""
-    traced, by_size, numbers = trace(shapes), defaultdict(list), itertools.count()
+    traced = trace(shapes)
+    by_size = defaultdict(list)
+    numbers = itertools.count()
     for index, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)):
         for axis, size in enumerate(() if isinstance(leaf, jax.ShapeDtypeStruct) else shape[:2]):
             by_size[size].append((index, axis))

@@ -38,9 +38,11 @@ class _Rows(NamedTuple):
         kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batching)]
         whole = [axis for axis in kept if axis not in mapped and sizes[axis] == shape[axis]]
         indexed = [axis for axis in range(len(shape)) if axis not in whole]
-        windows, batch = [axis for axis in kept if axis in indexed], indices.shape[:-1]
+        windows = [axis for axis in kept if axis in indexed]
+        batch = indices.shape[:-1]
         grid = (*batch, *(sizes[axis] for axis in windows))
-        rows, inside = jnp.zeros(grid, jnp.int32), jnp.ones(grid, bool)
+        rows = jnp.zeros(grid, jnp.int32)
+        inside = jnp.ones(grid, bool)
         for axis in indexed:
             rows = rows * shape[axis]
             if axis in mapped:

@@ -69,14 +69,10 @@ class OnnxExporter:
     def _recur(self, kernel: Recurrence, layer: Layer) -> Any:
         segments, directions = layer.segments, len(layer.cells)
         # ONNX Runtime aborts on an empty batch, and mistreats a sequence of length 0.
-        batch, time = (
-            self.size(jnp.maximum(segments.lengths.shape[0], 1)),
-            self._longest(segments.lengths),
-        )
-        lengths, starts = (
-            jnp.maximum(_resize(segments.lengths, batch), 1),
-            _resize(segments.starts, batch),
-        )
+        batch = self.size(jnp.maximum(segments.lengths.shape[0], 1))
+        time = self._longest(segments.lengths)
+        lengths = jnp.maximum(_resize(segments.lengths, batch), 1)
+        starts = _resize(segments.starts, batch)
         x = peek_rows(layer.x, starts[None, :] + arange(time)[:, None])
         initial = [
             jax.tree.map(lambda leaf: _resize(leaf, batch), state) for state in layer.initial
@@ -101,11 +97,9 @@ def _is_native(cell: Any) -> bool:
 
 def _native(cells: Any, reverse: Any, x: Any, lengths: Any, initial: Any) -> tuple[Any, Any]:
     """Returns outputs `[time, directions, batch, hidden]`, and final states without the time."""
-    (kind, order), hidden, state = (
-        _NATIVE[type(cells[0])],
-        cells[0].hidden_features,
-        stack_trees(initial),
-    )
+    kind, order = _NATIVE[type(cells[0])]
+    hidden = cells[0].hidden_features
+    state = stack_trees(initial)
 
     def reorder(weight: Any) -> Any:
         gates = jnp.split(weight.T, len(order))

@@ -57,7 +57,8 @@ def trace(graph: Graph, fn: Callable[..., Any], inputs: Sequence[Tensor]) -> lis
 
 def lower(graph: Graph, closed: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Adds the nodes of a jaxpr, and returns its outputs."""
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr = getattr(closed, "jaxpr", closed)
+    consts = getattr(closed, "consts", ())
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     values |= {var: _known(x, var.aval) for var, x in zip(jaxpr.constvars, consts, strict=True)}
 

@@ -86,7 +86,8 @@ def _(graph: Graph, _: Any, x: Tensor, reps: Any) -> Any:
 
 @rule("slice")
 def _(graph: Graph, _: Any, x: Tensor, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
-    axes, steps = list(range(x.ndim)), list(strides or [1] * x.ndim)
+    axes = list(range(x.ndim))
+    steps = list(strides or [1] * x.ndim)
     return graph.op("Slice", x, list(start_indices), list(limit_indices), axes, steps)
 
 
@@ -96,7 +97,8 @@ def _(graph: Graph, _: Any, x: Tensor, dimensions: Any) -> Any:
 
 
 def flip(graph: Graph, x: Any, axes: list[int]) -> Any:
-    last, before_first = [-1] * len(axes), [np.iinfo(np.int64).min] * len(axes)
+    last = [-1] * len(axes)
+    before_first = [np.iinfo(np.int64).min] * len(axes)
     return graph.op("Slice", x, last, before_first, axes, last)
 
 

@@ -29,7 +29,8 @@ def from_arrow(array: Any, *, capacity: Capacity = None) -> Ragged:
     if not nested_lengths:
         raise TypeError(f"from_arrow: `array` must be a list array, got one of {array.type}.")
     features = features[len(features) == len(nested_lengths) :]
-    depth, values = len(nested_lengths) - len(features), array.to_numpy(zero_copy_only=False)
+    depth = len(nested_lengths) - len(features)
+    values = array.to_numpy(zero_copy_only=False)
     if values.dtype.kind not in "biuf":
         raise TypeError(f"from_arrow: the tokens must be numbers, got {array.type}.")
     values = values.reshape(nested_lengths[depth - 1].sum(), *features)
@@ -51,7 +52,9 @@ def from_packed_rows(values: Any, segment_ids: Any, max_segments: int) -> Ragged
         >>> jaxseq.from_packed_rows([[5, 6, 7], [8, 0, 0]], [[1, 1, 2], [1, 0, 0]], 2)
         Ragged([[5, 6], [7], [8], []], dtype=int32, capacity=6)
     """
-    axes, values, ids = Axes("from_packed_rows"), as_array(values), as_array(segment_ids)
+    axes = Axes("from_packed_rows")
+    values = as_array(values)
+    ids = as_array(segment_ids)
     check_sizes(axes.caller, max_segments=max_segments)
     axes.check("values", values, "batch time ...", None)
     axes.check("segment_ids", ids, "batch time", jnp.integer)

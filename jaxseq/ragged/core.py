@@ -108,7 +108,9 @@ class Ragged:
     @classmethod
     def from_mask(cls, padded: Any, mask: Any, *, capacity: int | None = None) -> Ragged:
         """Keeps the tokens of `[batch, time, ...]` where the boolean `[batch, time]` is True."""
-        axes, padded, mask = Axes("Ragged.from_mask"), as_array(padded), as_array(mask)
+        axes = Axes("Ragged.from_mask")
+        padded = as_array(padded)
+        mask = as_array(mask)
         axes.check("padded", padded, "batch time ...", None)
         axes.check("mask", mask, "batch time", jnp.bool_)
         capacity = mask.size if capacity is None else capacity
@@ -335,7 +337,8 @@ def _attach(
         axes.check("values", values, "rows ...", None)
     elif values.depth >= lists.MAX_DEPTH:
         raise ValueError(f"{caller}: sequences may nest at most {lists.MAX_DEPTH} levels deep.")
-    unit, count = "sequences in the next level" if nested else "rows", _count(values)
+    unit = "sequences in the next level" if nested else "rows"
+    count = _count(values)
     lengths = as_lengths(axes, name, lengths)
     lengths = levels.check_total(caller, name, lengths, count, unit, capacity)
     size = count if capacity is None else capacity

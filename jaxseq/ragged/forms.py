@@ -54,7 +54,8 @@ class Form(abc.ABC):
     @property
     def live(self) -> HostOrDevice:
         """Which entries of the first leaf, as the caller laid it out, are tokens."""
-        rows, lengths = jax.tree.leaves(self)[0].shape[0], self.lengths
+        rows = jax.tree.leaves(self)[0].shape[0]
+        lengths = self.lengths
         return numpy_for(lengths, rows).arange(rows) < lengths.sum()
 
     @abc.abstractmethod

@@ -93,7 +93,8 @@ def count_segments(axes: Axes, segment_ids: Any, num_segments: int) -> HostOrDev
     check_sizes(axes.caller, minimum=0, num_segments=num_segments)
     ids = as_integers(axes, "segment_ids", segment_ids, "rows")
     where = f"{axes.caller}: `segment_ids`"
-    outside, falls = ((ids < 0) | (ids > num_segments)).sum(), (ids[1:] < ids[:-1]).sum()
+    outside = ((ids < 0) | (ids > num_segments)).sum()
+    falls = (ids[1:] < ids[:-1]).sum()
     message = where + " must lie between 0 and {limit}, but {n} do not."
     valid = require(outside == 0, message, limit=num_segments, n=outside)
     valid &= require(falls == 0, where + " must be sorted, but fall {n} times.", n=falls)

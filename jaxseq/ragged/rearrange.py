@@ -128,7 +128,8 @@ def sequence_expand(
     valid: Any
     if not is_traced(counts.lengths):
         rows = np.repeat(np.arange(len(x)), counts.lengths)
-        rows, valid = np.pad(rows, (0, counts.capacity - len(rows)), constant_values=-1), True
+        rows = np.pad(rows, (0, counts.capacity - len(rows)), constant_values=-1)
+        valid = True
     else:
         segments = segments_of(counts)
         rows, valid = segments.ids, segments.valid
@@ -190,7 +191,8 @@ def _sum_lengths(batches: list[Ragged], xp: Any) -> Any:
 
 @jax.jit
 def _concat(batches: list[Ragged], valid: Array) -> Ragged:
-    parts, count = [segments_of(x) for x in batches], len(batches) * batches[0].lengths.shape[0]
+    parts = [segments_of(x) for x in batches]
+    count = len(batches) * batches[0].lengths.shape[0]
     valid &= jnp.stack([part.valid for part in parts]).all()
     bases = offsets_of(jnp.array([x.capacity for x in batches]))
     starts = jnp.stack([part.starts + bases[i] for i, part in enumerate(parts)], axis=1)

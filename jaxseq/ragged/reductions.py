@@ -102,7 +102,8 @@ def _extreme(values: Array, segments: Segments, mode: str) -> Array:
 @_extreme.defjvp
 def _(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Shares the gradient among ties, as JAX's own rule does with several more scatters."""
-    (values, segments), extreme = primals, _extreme(*primals, mode)
+    values, segments = primals
+    extreme = _extreme(*primals, mode)
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return extreme, jnp.zeros(extreme.shape, jax.dtypes.float0)
     hit = values == segments.spread(extreme)

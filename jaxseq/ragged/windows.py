@@ -89,7 +89,8 @@ def _enumerate(x: Ragged, window: int, pad_value: Any) -> Array:
 
 @partial(jax.jit, static_argnums=3)
 def _convolve(x: Ragged, kernel: Array, bias: Array | None, start: int) -> Array:
-    segments, (window, features, out_features) = segments_of(x), kernel.shape
+    segments = segments_of(x)
+    window, features, out_features = kernel.shape
     kernel = cast(kernel, compute_dtype(None, kernel, x.values))
     windows = _windows(x.values, segments, start, window, 0)
     flat = windows.reshape(x.capacity, window * features)

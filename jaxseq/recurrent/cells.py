@@ -215,7 +215,8 @@ def step_cell(params: CellParams, state: Any, x: Array, dtype: DTypeLike | None 
     axes = params.axes(f"{type(params).__name__.removesuffix('Params').lower()}_cell", "params")
     axes.check("x", x, "batch features")
     dtype = compute_dtype(dtype, params, x)
-    state, params = params.as_state(axes, "state", state, "batch", dtype), cast(params, dtype)
+    state = params.as_state(axes, "state", state, "batch", dtype)
+    params = cast(params, dtype)
     return params.activate(state, params.mix(state, params.project(x)))
 
 

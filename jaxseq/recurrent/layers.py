@@ -142,7 +142,8 @@ def _apply(
     x, segments = form.open()
     params, directions = cast(params, dtype), params.num_directions
     state = params.zero_state(segments.lengths.shape[0]) if state is None else state
-    recurrence, finals = Recurrence((False, True)[:directions], form.even, form.max_length), []
+    recurrence = Recurrence((False, True)[:directions], form.even, form.max_length)
+    finals = []
     for depth, cells in enumerate(params.layers):
         if depth:
             x = noise.at(depth).drop_rows(x, arange(x.shape[0]))

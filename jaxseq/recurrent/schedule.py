@@ -69,7 +69,8 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, segments: Segments, lanes: int) -> "Schedule":
         """Gives each sequence, longest first, to the lane with the least load so far."""
-        lengths, rows = segments.lengths, arange(segments.ids.shape[0])
+        lengths = segments.lengths
+        rows = arange(segments.ids.shape[0])
         if lanes == lengths.shape[0]:
             return cls(segments, lengths, segments.starts, rows)
 

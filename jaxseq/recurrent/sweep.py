@@ -100,7 +100,8 @@ def sweep_backward(
     def run_chunk(chunk: Chunk, carry: Any) -> Any:
         d_state, d_cell, d_initial, d_x = carry
         routed = peek_rows(route, chunk.rows)
-        xs, gates = peek_rows(x, routed), peek_trees(all_gates, chunk.rows)
+        xs = peek_rows(x, routed)
+        gates = peek_trees(all_gates, chunk.rows)
         before = select_trees(
             chunk.first, peek_trees(initial, chunk.ids), peek_trees(states, chunk.rows - 1)
         )

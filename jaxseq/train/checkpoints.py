@@ -20,6 +20,14 @@ class Position:
     input_seconds: float = 0.0
     log: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
+    def speed(self) -> dict[str, float]:
+        return {
+            "steps": self.step,
+            "seconds": self.seconds,
+            "tokens_per_second": self.tokens / self.seconds,
+            "batching_seconds": self.input_seconds,
+        }
+
 
 class Checkpoints:
     """The last two Orbax checkpoints. One that was cut short is never seen."""

@@ -48,10 +48,8 @@ class Encoder(nnx.Module):
     """A BiLSTM, a BiGRU or a Transformer, from `in_features` to `config.features`."""
 
     def __init__(self, config: Model, in_features: int, num_layers: int, rngs: nnx.Rngs) -> None:
-        self.dropout_rate, self.is_transformer = (
-            config.dropout_rate,
-            config.encoder == "transformer",
-        )
+        self.dropout_rate = config.dropout_rate
+        self.is_transformer = config.encoder == "transformer"
         self.layers: Any
         if self.is_transformer:
             self.entry = nnx.Linear(in_features, config.features, rngs=rngs)
@@ -76,7 +74,8 @@ class Encoder(nnx.Module):
     def _drop(self, x: Ragged, rngs: nnx.Rngs | None) -> Ragged:
         if rngs is None:
             return x
-        noise, rows = Noise.of("Encoder", self.dropout_rate, rngs.dropout()), x.flat_values
+        noise = Noise.of("Encoder", self.dropout_rate, rngs.dropout())
+        rows = x.flat_values
         return x.with_flat_values(noise.drop_rows(rows, jnp.arange(rows.shape[0])))
 
 

@@ -107,7 +107,8 @@ class RunFolder:
         return run
 
     def _check_same(self, config: Config, origin: dict[str, Any]) -> None:
-        was, now = dict(self.config().settings()), dict(config.settings())
+        was = dict(self.config().settings())
+        now = dict(config.settings())
         # A file may move: `origin` identifies it by what it holds.
         keys = [key for key in now if key not in origin and was[key] != now[key]]
         changes = [f"`{key}` was {was[key]!r} and is now {now[key]!r}" for key in keys]

@@ -25,55 +25,46 @@ from jaxseq.train.tasks import TASKS
 from jaxseq.train.update import make_optimizer, make_update
 
 
-def train(config: Config, folder: RunFolder) -> dict[str, Any]:
-    """Trains, or resumes, and returns what it writes to `metrics.json`."""
+def train(config: Config, folder: RunFolder) -> None:
+    """Trains, or resumes, and then scores the best weights."""
     began = time.perf_counter()
     splits = read_splits(config)
     trainer = _Trainer(config, splits, folder)
     reading_seconds = time.perf_counter() - began
     report.say(", ".join(f"{len(x):,} {name} examples" for name, x in splits.items()))
-    with contextlib.ExitStack() as stack:
+    origin = checksums(splits) | {"devices": jax.device_count()}
+    with folder.claim(config, origin) if trainer.writes else contextlib.nullcontext():
         if trainer.writes:
-            stack.enter_context(
-                folder.claim(config, checksums(splits) | {"devices": jax.device_count()})
-            )
             folder.write_vocabularies(trainer.task.vocabularies)
         multihost_utils.sync_global_devices("claimed")
-        trainer.fit(
-            stack.enter_context(contextlib.closing(Checkpoints(folder.path / "checkpoints")))
-        )
-        best, position = (
-            Predictor(trainer.task, trainer.network, folder.weights()),
-            trainer.position,
-        )
-        metrics: dict[str, Any] = {
-            name: best.score(splits[name]) for name in ("dev", "test") if name in splits
-        }
-        for example, prediction in zip(
-            shown := splits["dev"][:: max(len(splits["dev"]) // 5, 1)][:5],
-            best.run(shown),
-            strict=True,
-        ):
-            report.say("  " + trainer.task.show(example, prediction))
-        for name, scores in metrics.items():
-            report.say(f"{name}: {report.describe(scores)}")
-        metrics["train"] = {
-            "steps": position.step,
-            "seconds": position.seconds,
-            "tokens_per_second": position.tokens / position.seconds,
-            "batching_seconds": position.input_seconds,
-            "reading_seconds": reading_seconds,
-        }
+        with contextlib.closing(Checkpoints(folder.path / "checkpoints")) as checkpoints:
+            trainer.fit(checkpoints)
         if trainer.writes:
+            metrics = _present(Predictor(trainer.task, trainer.network, folder.weights()), splits)
+            metrics["train"] = trainer.position.speed() | {"reading_seconds": reading_seconds}
             folder.write_json("metrics.json", metrics)
-            folder.write("curves.png", report.plot_curves(position.log))
+            folder.write("curves.png", report.plot_curves(trainer.position.log))
+        multihost_utils.sync_global_devices("scored")
+
+
+def _present(best: Predictor, splits: dict[str, list[Example]]) -> dict[str, Any]:
+    """Prints a few predictions, and returns the metrics of the splits that were held out."""
+    metrics = {}
+    for name in filter(splits.__contains__, ("dev", "test")):
+        predictions = best.run(splits[name])
+        metrics[name] = best.task.score(splits[name], predictions)
+        pairs = list(zip(splits[name], predictions, strict=True))
+        for pair in pairs[:: count_blocks(len(pairs), 5)] if name == "dev" else ():
+            report.say("  " + best.task.show(*pair))
+        report.say(f"{name}: {report.describe(metrics[name])}")
     return metrics
 
 
 class _Trainer:
     def __init__(self, config: Config, splits: dict[str, list[Example]], folder: RunFolder) -> None:
         self.config, self.dev, self.folder = config.train, splits["dev"], folder
-        self.writes, self.mesh = jax.process_index() == 0, parallel.data_mesh()
+        self.writes = jax.process_index() == 0
+        self.mesh = parallel.data_mesh()
         self.task = TASKS[config.task].fit(config, splits["train"])
         slots = count_blocks(min(self.config.batch_size, len(splits["train"])), self.mesh.size)
         options = {"seed": self.config.seed, "num_shards": self.mesh.size}
@@ -123,7 +114,8 @@ class _Trainer:
                 began = time.perf_counter()
 
     def _end_epoch(self) -> None:
-        position, sign = self.position, 1 if self.task.higher_is_better else -1
+        position = self.position
+        sign = 1 if self.task.higher_is_better else -1
         entry = {
             "epoch": position.epoch + 1,
             "step": position.step,

@@ -26,7 +26,8 @@ class Network:
         self._task = task
         self._graph, state = nnx.split(nnx.eval_shape(self._build))
         params, self._streams = nnx.split_state(state, nnx.Param, ...)
-        self._tree, self.shapes = jax.tree.structure(params), _by_name(params)
+        self._tree = jax.tree.structure(params)
+        self.shapes = _by_name(params)
         self.predict = jax.jit(lambda weights, inputs: self.bind(weights).predict(inputs))
 
     def draw(self) -> Weights:
@@ -106,7 +107,8 @@ def load_run(path: str | os.PathLike[str]) -> Predictor:
     """Loads the best weights from a folder of `jaxseq train`, to predict on `[count]` texts."""
     folder = RunFolder(path)
     config = folder.config()
-    task, weights = TASKS[config.task](config, folder.vocabularies()), folder.weights()
+    task = TASKS[config.task](config, folder.vocabularies())
+    weights = folder.weights()
     network = Network(task)
     if jax.tree.map(lambda x: x.shape, weights) != jax.tree.map(lambda x: x.shape, network.shapes):
         raise UserError(f"{folder.path}: the weights do not fit the config and vocabularies.")

@@ -34,7 +34,8 @@ def describe(metrics: dict[str, float]) -> str:
 
 def plot_curves(log: list[dict[str, Any]]) -> bytes:
     """The training loss and the dev metrics by epoch, as a PNG."""
-    figure, scored = Figure(figsize=(9, 3.5), layout="constrained"), [x for x in log if "dev" in x]
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    scored = [x for x in log if "dev" in x]
     left, right = figure.subplots(1, 2, sharex=True)
     left.plot([x["epoch"] for x in log], [x["loss"] for x in log], marker=".")
     left.set(xlabel="epoch", title="training loss")

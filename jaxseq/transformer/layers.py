@@ -73,7 +73,8 @@ def step_stack(
     params: StackParams, caches: tuple[LayerCache, ...], x: Array, context: Context
 ) -> tuple[tuple[LayerCache, ...], Array]:
     """Runs every layer on the tokens that follow those in its cache."""
-    x, extended = x.astype(params.layers[0].expand.kernel.dtype), []
+    x = x.astype(params.layers[0].expand.kernel.dtype)
+    extended = []
     for layer, (own, memory) in zip(params.layers, caches, strict=True):
         own, x = _run_layer(layer, x, own, memory, context, Noise())
         extended.append(LayerCache(own, memory))
@@ -100,7 +101,8 @@ def _run_layer(
     noise: Noise,
 ) -> tuple[Any, Array]:
     segments, sight, memory_sight, implementation = context
-    rows, positions = arange(x.shape[0]), positions_of(segments, cache)
+    rows = arange(x.shape[0])
+    positions = positions_of(segments, cache)
 
     def each_token(fn: Callable[..., Any], *inputs: Array) -> Any:
         def on_chunk(params: Any, chunk: Any) -> Any:
@@ -130,7 +132,8 @@ class _Chunk(NamedTuple):
     positions: Array
 
     def project(self, x: Array) -> tuple[Array, Array, Array]:
-        attention, x = self.layer.attention, self._enter(self.layer.attention_norm, x)
+        attention = self.layer.attention
+        x = self._enter(self.layer.attention_norm, x)
         at = self.positions
         return attention.queries(x, at), attention.keys(x, at), attention.values(x)
 

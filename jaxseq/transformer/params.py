@@ -162,7 +162,8 @@ def init_transformer(
     **options: Unpack[LayerOptions],
 ) -> TransformerParams:
     """Draws an encoder and a decoder of `[..., in_features]`, with final norms as in PyTorch."""
-    (first, second), sizes = jax.random.split(key), (in_features, num_heads)
+    first, second = jax.random.split(key)
+    sizes = (in_features, num_heads)
     return TransformerParams(
         init_encoder(
             first, *sizes, num_layers=num_encoder_layers, final_norm=final_norm, **options
@@ -196,7 +197,8 @@ def _init_layer(
     rotary_base: float | None = None,
     **options: Unpack[LinearOptions],
 ) -> LayerParams:
-    caller, inner = "a Transformer layer", 4 * features if mlp_features is None else mlp_features
+    caller = "a Transformer layer"
+    inner = 4 * features if mlp_features is None else mlp_features
     check_sizes(caller, in_features=features, mlp_features=inner)
     if not callable(activation):
         check_choice(caller, "activation", activation, _ACTIVATIONS)

@@ -163,10 +163,8 @@ class Door(NamedTuple):
         if any((layer.cross_attention is not None) != decodes for layer in stack.layers):
             wanted, got = ("a decoder", "an encoder") if decodes else ("an encoder", "a decoder")
             raise TypeError(f"{caller}: `params` must be those of {wanted}, got those of {got}.")
-        axes, noise = (
-            stack.layers[0].attention.axes(caller),
-            Noise.of(caller, dropout_rate, dropout_key),
-        )
+        axes = stack.layers[0].attention.axes(caller)
+        noise = Noise.of(caller, dropout_rate, dropout_key)
         return cls(axes, stack, batch_first, noise, dtype, implementation)
 
     def form(self, names: tuple[str, str], x: Sequences, lengths: Lengths | None) -> Form:

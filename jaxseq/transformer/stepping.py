@@ -107,7 +107,8 @@ def step_transformer(
     params = params.decoder if isinstance(params, TransformerParams) else params
     decodes = cache.layers[0].memory is not None
     door = Door.of(caller, params, decodes=decodes, batch_first=batch_first)
-    form, axes = door.form(("x", "lengths"), x, lengths), door.axes
+    form = door.form(("x", "lengths"), x, lengths)
+    axes = door.axes
     axes.bind("layers", len(door.stack.layers), "params")
     axes.bind("layers", len(cache.layers), "cache")
     check_cache(axes, "cache", cache.layers[0].own)

@@ -69,7 +69,8 @@ def _rows(lines: Iterable[str], first: int, separator: str) -> Iterable[tuple[in
 def _quoted_rows(
     lines: Iterable[str], first: int, separator: str
 ) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), first
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    line = first
     try:
         for cells in reader:
             yield line, cells

@@ -20,7 +20,8 @@ class Classifier(nnx.Module):
 
     def __init__(self, task: Task, rngs: nnx.Rngs) -> None:
         config, self.smoothing = task.config.model, task.config.train.label_smoothing
-        self.embedder, depth = task.embedder(rngs), config.document_layers
+        self.embedder = task.embedder(rngs)
+        depth = config.document_layers
         self.words = Encoder(config, self.embedder.out_features, config.num_layers, rngs)
         self.sentences = nnx.data(Encoder(config, config.features, depth, rngs) if depth else None)
         self.head = nnx.Linear(config.features, len(task.labels), rngs=rngs)
