@@ -117,8 +117,11 @@ def _format(path: str, top: list[str], config: Config, columns: list[str]) -> st
     first = next((line for line in top if line.strip()), "").casefold()
     if first.startswith("{") and f'"{columns[0].casefold()}"' in first:
         return "jsonl"
-    # A line of plain text may well contain the name of the text column.
-    return "csv" if tables.find_header(top, [config.data.text, config.data.label]) else "text"
+    # Further down, a line of plain text may well contain the name of one column.
+    both = [config.data.text, config.data.label]
+    return (
+        "csv" if tables.find_header([first], columns) or tables.find_header(top, both) else "text"
+    )
 
 
 class _Spacing(dict[int, str]):
