@@ -1,5 +1,8 @@
 """Strict settings for every test, and the names that docstring examples use."""
 
+import gc
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -13,6 +16,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 # Tests are small, so their time is the compiler's.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):  # Later versions may not know these flags.
+    quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few cycles.
 
 settings.register_profile(
     "seeded",
