@@ -50,7 +50,7 @@ def create_random_int_lodtensor(
     low: int,
     high: int,
 ) -> Ragged:
-    """Draws integer tokens of shape `base_shape`, from `low` to `high` inclusive."""
+    """Draws integers `[rows, *base_shape]`, from `low` to `high` inclusive."""
     if low > high:
         raise ValueError(f"create_random_int_lodtensor: `low` {low} exceeds `high` {high}.")
     shape = max(int(np.sum(recursive_seq_lens[-1])), 0), *base_shape

@@ -150,9 +150,11 @@ class Graph:
             case ast.BinOp(left=left, op=operator, right=right):
                 kinds = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
                 return self.op(kinds[type(operator)], self._size(left), self._size(right))
-            case ast.Call(func=ast.Name(id="floordiv"), args=args):
+            case ast.Call(func=ast.Name(id="floordiv" | "mod" as name), args=args):
                 top, bottom = map(self._size, args)
-                return self.op("Div", self.op("Sub", top, self.op("Mod", top, bottom)), bottom)
-            case ast.Call(func=ast.Name(id="mod" | "max" | "min" as name), args=args):
+                bottom = self.op("Max", bottom, [1])  # JAX assumes that no dimension is 0.
+                rest = self.op("Mod", top, bottom)
+                return rest if name == "mod" else self.op("Div", self.op("Sub", top, rest), bottom)
+            case ast.Call(func=ast.Name(id="max" | "min" as name), args=args):
                 return self.op(name.title(), *map(self._size, args))
         raise ExportError(f"the dimension `{ast.unparse(term)}` is not the size of an input's axis")
