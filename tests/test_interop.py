@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-import safetensors.torch
+import safetensors.numpy
 from flax import nnx
 
 import jaxseq
@@ -41,7 +41,8 @@ def test_loading_needs_no_torch(tmp_path):
     model = torch.nn.ModuleDict(
         {"rnn": randomise(torch.nn.GRU(4, 3)), "head": torch.nn.Linear(3, 1)}
     )
-    safetensors.torch.save_file(model.state_dict(), path := tmp_path / "model.safetensors")
+    state = {key: x.numpy() for key, x in model.state_dict().items()}
+    safetensors.numpy.save_file(state, path := tmp_path / "model.safetensors")
     script = (
         "import sys; sys.modules['torch'] = None\n"
         "import jaxseq, flax.nnx\n"

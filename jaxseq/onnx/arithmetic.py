@@ -118,13 +118,13 @@ def _(x: Any, **_: Any) -> Any:
 
 
 jax_rule("clamp")(lambda low, x, high: lax.min(lax.max(x, low), high))
-jax_rule("erfc")(lambda x: 1 - lax.erf(x))
+jax_rule("erfc")(lambda x, **_: 1 - lax.erf(x))
 jax_rule("exp2")(lambda x, **_: jnp.exp(x * math.log(2)))
 jax_rule("expm1")(lambda x, **_: jnp.tanh(x / 2) * (jnp.exp(x) + 1))
 jax_rule("is_finite")(lambda x: jnp.abs(x) < jnp.inf)
 jax_rule("ne")(lambda x, y: ~lax.eq(x, y))
 jax_rule("rsqrt")(lambda x, **_: 1 / jnp.sqrt(x))
-jax_rule("square")(lambda x: x * x)
+jax_rule("square")(lambda x, **_: x * x)
 
 
 @rule(*(f"reduce_{name}" for name in _REDUCTIONS))
