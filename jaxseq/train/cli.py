@@ -1,6 +1,7 @@
 """The `jaxseq` command."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -20,6 +21,8 @@ from jaxseq.train.readers import read_examples
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "jaxseq"))

@@ -39,7 +39,9 @@ def read_lines(path: str) -> Iterator[str]:
             stack.callback(text.detach)
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
                 if _NOT_UTF8.search(line):
-                    raise Malformed(number, "this is not UTF-8 text; save the file as UTF-8")
+                    raise Malformed(
+                        number, "this is not UTF-8 text, or it has a NUL; save it as UTF-8"
+                    )
                 if len(line) > MAX_LINE:
                     raise Malformed(number, f"the line is longer than {MAX_LINE:,} characters")
                 yield line
