@@ -63,9 +63,11 @@ def test_any_lengths_agree_with_brute_force(options, reach, lengths):
         assert_close(expected[1].to_list(), [brute_force(*x, *reach) for x in sequences], 1e-4)
 
 
-@given(total=st.integers(0, 700) | st.sampled_from([233, 234, 235, 467, 468, 469, 700]))
+@given(
+    total=st.integers(0, 999) | st.sampled_from([120, 121, 200, 201, 360, 361, 480, 481, 961, 999])
+)
 def test_token_wise_chunks_agree_with_the_reference(total):
-    x = ragged(0, [total // 3, total - total // 3], 4, spare=700 - total)
+    x = ragged(0, [total // 3, total - total // 3], 4, spare=999 - total)
     assert_close(encode(x, "narrow"), encode(x, "reference"), 1e-4)
 
 
