@@ -1,4 +1,4 @@
-"""Token-wise work that follows the tokens, however much of the buffer is spare."""
+"""Token-wise work that computes on the tokens alone, and only clears the spare rows."""
 
 import dataclasses
 from collections.abc import Callable

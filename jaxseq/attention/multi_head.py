@@ -111,9 +111,10 @@ def step_attention(
     Returns the extended cache and outputs in the form of `x`.
     """
     check_type("step_attention", "params", params, AttentionParams)
-    axes, names = params.axes("step_attention"), ("x", "lengths")
-    for token in _TOKENS:
-        form = as_form(axes, names, x, lengths, token=token, batch_first=batch_first)
+    axes = params.axes("step_attention")
+    form = as_form(axes, ("x", "lengths"), x, lengths, token="features", batch_first=batch_first)
+    for width in _TOKENS[1:]:  # `x` is the keys and the values too.
+        axes.bind(width, axes["features"], "x")
     check_cache(axes, "cache", cache)
     check_room(axes.caller, cache, form.lengths)
     seen = as_sight(axes, form, None, is_causal=True, window=window)

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
         size = heads.query.shape[1] * (queries * keys + 2 * (queries + keys) * heads.query.shape[2])
         tiles = max(1, (2**26 if wide else 2**17) // size)
         needed = min(rows, rows // queries + batch)
-        # A CPU runs each of these small operations on one core, so two groups keep two busy.
+        # A CPU runs each of these small operations on one core, so two groups can overlap.
         groups = 1 if wide or needed <= tiles else 2
         return cls(groups, min(tiles, needed), queries, keys)
 
@@ -90,12 +90,12 @@ def run_pass(work: Pass, heads: Heads, wide: bool, buffers: Any) -> Any:
     order = jnp.argsort(-pattern.keys.lengths).astype(jnp.int32)
     counts = count_blocks(pattern.queries.lengths, plan.queries)[order]
     strips = Segments.of(counts, heads.query.shape[0] // plan.queries + heads.batch)
-    ids = jnp.where(strips.live, strips.spread(order), -1)
+    owners = strips.spread(order + 1)  # Counted from 1, so that 0 is a strip past the last.
 
     def group(number: Array) -> Group:
         chosen = number * plan.tiles + arange(plan.tiles)
         first = take_rows(strips.positions, chosen) * plan.queries
-        return Group.of(heads, take_rows(ids + 1, chosen) - 1, first, plan.queries)
+        return Group.of(heads, take_rows(owners, chosen) - 1, first, plan.queries)
 
     def run_groups(index: Array, buffers: Any) -> Any:
         groups = [group(index * plan.groups + offset) for offset in range(plan.groups)]

@@ -108,8 +108,8 @@ class Task(abc.ABC):
         return Batcher(rows, capacity=capacity, batch_size=batch_size, **options)
 
     def embedder(self, rngs: nnx.Rngs) -> Embedder:
-        sizes = (len(self.vocabularies[name]) for name in ("tokens", "characters"))
-        return Embedder(self.config.model, next(sizes), next(sizes), rngs)
+        tokens, characters = self.vocabularies["tokens"], self.vocabularies["characters"]
+        return Embedder(self.config.model, len(tokens), len(characters), rngs)
 
     def _spell(self, token: str) -> np.ndarray:
         if token not in self._spellings:
