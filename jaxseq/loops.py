@@ -1,6 +1,7 @@
 """Loops whose trip count is data, made to behave under `vmap` and `shard_map`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -55,6 +56,20 @@ def repeat(
         return body(count - 1 - done if reverse else done, carry)
 
     return lax.fori_loop(jnp.zeros_like(count), count, trip, vary_like(carry, count))
+
+
+def after(earlier: Any, tree: T) -> T:
+    """Returns `tree` unchanged, but XLA finishes it only once the floats of `earlier` exist.
+
+    Until then it also keeps their memory. On a CPU, `lax.optimization_barrier` does neither.
+    Left alone, XLA makes all of a program's buffers of zeros first, and holds them all at once.
+    """
+    for leaf in jax.tree.leaves(earlier):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and 0 not in leaf.shape:
+            corner = leaf[(0,) * leaf.ndim]
+            never = corner < corner  # XLA keeps this test, and its code generator drops it.
+            tree = jax.tree.map(partial(jnp.where, never), jax.tree.map(jnp.ones_like, tree), tree)
+    return tree
 
 
 def count_blocks(total: Any, size: Any) -> Any:

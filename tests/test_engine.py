@@ -28,12 +28,13 @@ def with_gradients(x, state, implementation):
 
 
 @pytest.mark.parametrize(
-    ("batch", "capacity"), [(1, 600), (4, 257), (5, 520), (50, 800), (200, 700)]
+    ("batch", "capacity"), [(1, 9), (1, 600), (4, 257), (5, 1030), (50, 1100), (200, 700)]
 )
 @given(data=st.data())
 def test_any_lengths_agree_with_the_reference(batch, capacity, data):
-    """Totals on both sides of a chunk's end, in one lane and in many."""
-    total = data.draw(st.integers(0, capacity) | st.sampled_from([255, 256, 257, capacity]))
+    """Totals on both sides of a chunk's end, in one lane and in many, read ahead or not."""
+    edges = np.minimum([255, 256, 257, capacity], capacity).tolist()
+    total = data.draw(st.integers(0, capacity) | st.sampled_from(edges))
     cuts = data.draw(st.lists(st.integers(0, total), min_size=batch - 1, max_size=batch - 1))
     if data.draw(st.booleans()):  # Nearly equal lengths get a lane each.
         cuts = np.arange(1, batch) * total // batch

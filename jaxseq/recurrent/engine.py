@@ -54,14 +54,15 @@ class Recurrence:
         return tuple(_token_by_token(layer.segments, layer.x, s) for s in self._sweeps(layer))
 
     def forward(self, layer: Layer, *, save: bool, wide: bool) -> tuple[Any, Any]:
-        results = self._run(partial(sweep_forward, save=save), layer, wide)
+        results = self._run(partial(sweep_forward, save=save), layer, wide, 1)
         outputs, saved = zip(*results, strict=True)
         return outputs, saved
 
     def backward(
         self, layer: Layer, outputs: Any, saved: Any, cotangents: Any, *, wide: bool
     ) -> Layer:
-        results = self._run(sweep_backward, layer, wide, saved, cotangents)
+        # For a single lane, XLA's CPU back end would transpose the kernel again at every step.
+        results = self._run(sweep_backward, layer, wide, 2, saved, cotangents)
         d_cells, d_initial, d_x = zip(*results, strict=True)
         return Layer(d_cells, d_initial, reduce(add_trees, d_x), floats(layer.segments))
 
@@ -70,7 +71,9 @@ class Recurrence:
         routes = [segments.mirrored if r else arange(layer.x.shape[0]) for r in self.reverse]
         return list(map(Sweep, layer.cells, layer.initial, vary_like(routes, segments)))
 
-    def _run(self, sweep: Callable[..., Any], layer: Layer, wide: bool, *extra: Any) -> list[Any]:
+    def _run(
+        self, sweep: Callable[..., Any], layer: Layer, wide: bool, least_lanes: int, *extra: Any
+    ) -> list[Any]:
         """Calls `sweep` for each direction, with that direction's part of each `extra`."""
         segments, batch = layer.segments, layer.segments.lengths.shape[0]
         sizes = batch, layer.x.shape[0], self.max_length
@@ -81,7 +84,7 @@ class Recurrence:
             return _each_direction(run, wide, self._sweeps(layer), *extra)
 
         if not plan.is_thin_for(batch):
-            return follow(plan)
+            return follow(plan if wide else plan._replace(lanes=max(plan.lanes, least_lanes)))
         # Lengths that turn out to be nearly equal, as in a bucketed batch, fill a lane each.
         spread = 3 * segments.lengths.max() - 4 * (segments.total // batch)
         broad = make_plan(*sizes, even=True, wide=wide)

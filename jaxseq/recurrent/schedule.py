@@ -19,32 +19,36 @@ T = TypeVar("T")
 
 
 class Plan(NamedTuple):
-    """The static sizes of a chunk, and whether one chunk is known to hold every token."""
+    """The static sizes of a chunk, and how chunks follow one another."""
 
     lanes: int
     steps: int
     wide: bool = False
     whole: bool = False
+    """Whether one chunk is known to hold every token."""
+    ahead: bool = False
+    """Whether other cores project the next chunk during this one's steps. The last is in vain."""
 
     def is_thin_for(self, batch: int) -> bool:
         """Whether a lane for each sequence would multiply much faster, if it were kept busy."""
-        return not self.wide and self.lanes < 32 <= known(batch, 0) and self.lanes < batch
+        return not self.wide and known(batch, 0) >= 32 and self.lanes < batch
 
 
 def make_plan(batch: int, rows: int, bound: int | None, *, even: bool, wide: bool) -> Plan:
     """Sizes the chunks. No length exceeds `bound`, and `even` says that all are equal."""
-    mean_length = count_blocks(known(rows, 4096), known(batch, 64))
     # On an accelerator, each trip of a loop with a traced count waits for the host.
     if wide and bound is not None:
         return Plan(batch, bound, wide=True, whole=True)
     if wide:
+        mean_length = count_blocks(known(rows, 4096), known(batch, 64))
         return Plan(batch, power_of_two(mean_length, 1, 16), wide=True)
     batch, rows = known(batch, 64), known(rows, 4096)
     # The longest sequence bounds the number of steps, and is typically a few times the mean.
     # Matrix kernels work on six rows at a time.
-    lanes = batch if even or batch <= 4 else 4 if batch < 24 else min(batch // 5 // 6 * 6 or 6, 384)
-    size = 480 if mean_length > 256 else 256  # The last chunk is half idle, on average.
-    return Plan(lanes, min(count_blocks(size, lanes), count_blocks(rows, lanes)))
+    lanes = batch if even or batch <= 4 else 4 if batch < 16 else min((batch + 18) // 30 * 6, 96)
+    size = min(max(256, rows // 32), 768, rows)  # The last chunk is half idle, on average.
+    steps = count_blocks(size, lanes)
+    return Plan(lanes, steps, whole=steps >= rows, ahead=rows >= 4 * size)
 
 
 class Chunk(NamedTuple):
@@ -88,17 +92,15 @@ class Schedule(NamedTuple):
         )
 
     def for_chunks(
-        self, plan: Plan, body: Callable[[Chunk, T], T], carry: T, reverse: bool = False
+        self, plan: Plan, body: Callable[[Any, T], T], carry: T, reverse: bool = False
     ) -> T:
-        """Calls `body(chunk, carry)` for each chunk that holds a token."""
+        """Calls `body(index, carry)` for each chunk that holds a token."""
         if plan.whole:
-            return body(self._chunk(0, plan.steps), vary_like(carry, self))
-        count = count_blocks(self.loads.max(), plan.steps)
-        return repeat(
-            count, lambda i, carry: body(self._chunk(i, plan.steps), carry), carry, reverse
-        )
+            return body(0, vary_like(carry, self))
+        return repeat(count_blocks(self.loads.max(), plan.steps), body, carry, reverse)
 
-    def _chunk(self, index: Array | int, steps: int) -> Chunk:
+    def chunk(self, index: Array | int, steps: int) -> Chunk:
+        """The chunk with this index. Those past the last are idle."""
         times = index * steps + arange(steps)[:, None]
         live = times < self.loads[None, :]
         rows = jnp.where(live, peek_rows(self.rows, self.starts[None, :] + times), 0)

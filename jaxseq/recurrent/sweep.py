@@ -11,7 +11,7 @@ from jax.tree import map as tree_map
 from jaxtyping import Array, Int
 
 from jaxseq.autodiff import floats, pull_back
-from jaxseq.loops import most_of_any_example, vary_like
+from jaxseq.loops import after, most_of_any_example, vary_like
 from jaxseq.numerics import add_trees, index_tree, wide_dtype, zeros_like
 from jaxseq.ragged.segments import arange, merge_axes, peek_rows, put_rows, select_rows, take_rows
 from jaxseq.recurrent.schedule import Chunk, Plan, Schedule
@@ -51,21 +51,26 @@ def sweep_forward(
     """Returns `(outputs, final states)` and, if `save`, every token's state and gates."""
     cell, initial, route = sweep
 
-    def step(state: Any, inputs: Any) -> tuple[Any, Any]:
-        projected, first, fresh = inputs
-        state, y, gates = advance(cell, select_trees(first, fresh, state), projected)
+    def step(state: Any, projected: Any) -> tuple[Any, Any]:
+        state, y, gates = advance(cell, state, projected)
         return state, (y, state, gates if save else None)
 
-    def run_chunk(chunk: Chunk, carry: Any) -> Any:
-        state, outputs, final, saved = carry
-        routed = peek_rows(route, chunk.rows)
-        projected = _by_step(plan, cell.project(peek_rows(x, merge_axes(routed))))
-        inputs = projected, chunk.first, peek_trees(initial, chunk.ids)
-        state, (ys, states, gates) = _scan_steps(plan, chunk, step, state, inputs)
-        outputs = _put(outputs, chunk.live, routed, ys)
+    def read(index: Any) -> Array:
+        return peek_rows(x, peek_rows(route, merge_axes(schedule.chunk(index, plan.steps).rows)))
+
+    def run_chunk(index: Any, carry: Any) -> Any:
+        state, outputs, final, saved, ahead = carry
+        chunk = schedule.chunk(index, plan.steps)
+        projected = _by_step(plan, ahead if plan.ahead else cell.project(read(index)))
+        state, (ys, states, gates) = _scan_steps(plan, chunk, step, state, projected, initial)
+        if plan.ahead:
+            # XLA runs the product beside the steps only if they reuse none of its memory.
+            xs = read(index + 1)
+            ahead = after((state, xs), cell.project(xs))
+        outputs = _put(outputs, chunk.live, peek_rows(route, chunk.rows), ys)
         final = _put(final, chunk.last, chunk.ids, states)
         saved = _put(saved, chunk.live, chunk.rows, (states, gates)) if save else None
-        return state, outputs, final, saved
+        return state, outputs, final, saved, ahead
 
     def one_step() -> Any:
         return advance(cell, peek_trees(initial, route[:1]), cell.project(x[:1]))
@@ -75,8 +80,10 @@ def sweep_forward(
 
     state, y, gates = jax.eval_shape(one_step)
     saved = buffers(jnp.empty, x.shape[0], (state, gates)) if save else None
-    carry = buffers(jnp.zeros, plan.lanes, state), buffers(jnp.zeros, x.shape[0], y), initial, saved
-    _, outputs, final, saved = schedule.for_chunks(plan, run_chunk, carry)
+    outputs = after(x, buffers(jnp.zeros, x.shape[0], y))
+    ahead = cell.project(read(0)) if plan.ahead else None
+    carry = buffers(jnp.zeros, plan.lanes, state), outputs, initial, saved, ahead
+    _, outputs, final, saved, _ = schedule.for_chunks(plan, run_chunk, carry)
     return (outputs, final), saved
 
 
@@ -89,16 +96,16 @@ def sweep_backward(
     # Narrow products are several times slower against a transposed kernel, so transpose it once.
     flipped = _transpose(cell) if plan.wide else lax.optimization_barrier(_transpose(cell))
 
-    def step(projected: Any, d_state: Any, inputs: Any) -> tuple[Any, Any]:
-        state, gates, d_y, last, d_ending = inputs
-        d_after = select_trees(last, d_ending, d_state)
+    def step(projected: Any, d_after: Any, inputs: Any) -> tuple[Any, Any]:
+        state, gates, d_y = inputs
         d_direct, d_gates = pull_back(cell.activate, (state, gates), (d_after, d_y))
         d_mixed, _ = pull_back(_transpose(flipped).mix, (state, projected), d_gates)
         d_state = add_trees(d_direct, d_mixed)
         return d_state, (d_gates, d_after, d_state)
 
-    def run_chunk(chunk: Chunk, carry: Any) -> Any:
+    def run_chunk(index: Any, carry: Any) -> Any:
         d_state, d_cell, d_initial, d_x = carry
+        chunk = schedule.chunk(index, plan.steps)
         routed = peek_rows(route, chunk.rows)
         xs = peek_rows(x, routed)
         gates = peek_trees(all_gates, chunk.rows)
@@ -106,11 +113,10 @@ def sweep_backward(
             chunk.first, peek_trees(initial, chunk.ids), peek_trees(states, chunk.rows - 1)
         )
         d_ys = tree_map(lambda d_y: take_rows(d_y, routed, chunk.live), d_outputs)
-        inputs = before, gates, d_ys, chunk.last, peek_trees(d_final, chunk.ids)
         # `mix` is affine, so any projected values will do, and they are never computed.
         back = partial(step, cell.project(xs[0]))
         d_state, (d_gates, d_after, d_before) = _scan_steps(
-            plan, chunk, back, d_state, inputs, True
+            plan, chunk, back, d_state, (before, gates, d_ys), d_final, reverse=True
         )
         rows = tree_map(merge_axes, (xs, before, gates, d_gates, (d_after, d_ys)))
         d_weights, d_xs = _pull_back_chunk(cell, *rows)
@@ -147,24 +153,35 @@ def _pull_back_chunk(
 
 
 def _scan_steps(
-    plan: Plan, chunk: Chunk, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False
+    plan: Plan,
+    chunk: Chunk,
+    step: Callable[..., Any],
+    carry: Any,
+    xs: Any,
+    fresh: Any,
+    reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """`lax.scan` over a chunk's steps. It may skip idle ones, whose outputs are then zero."""
-    if plan.wide:
-        return lax.scan(step, carry, xs, reverse=reverse, unroll=8)
+    """`lax.scan` over a chunk's steps. It may skip idle ones, whose outputs are then zero.
 
+    A lane that enters a sequence takes that sequence's row of `fresh` as its carry.
+    """
     step = jax.jit(step, inline=True)
     types = jax.eval_shape(step, carry, index_tree(xs, 0))[1]
 
     def skip(carry: Any, x: Any) -> Any:
         return carry, vary_like(zeros_like(types), x)
 
-    # The branch also keeps the scan's slices out of the gate arithmetic, which they would stop
-    # from vectorising.
+    def visit(carry: Any, inputs: Any) -> Any:
+        busy, entered, x = inputs
+        carry = select_trees(entered >= 0, peek_trees(fresh, entered), carry)
+        # The branch also keeps the scan's slices out of the gate arithmetic, which they would stop
+        # from vectorising.
+        return step(carry, x) if plan.wide else lax.cond(busy, step, skip, carry, x)
+
     busy = arange(plan.steps) < most_of_any_example(chunk.busy_steps)
-    return lax.scan(
-        lambda carry, x: lax.cond(x[0], step, skip, carry, x[1]), carry, (busy, xs), reverse=reverse
-    )
+    entered = jnp.where(chunk.last if reverse else chunk.first, chunk.ids, -1)
+    unroll = 8 if plan.wide else 1
+    return lax.scan(visit, carry, (busy, entered, xs), reverse=reverse, unroll=unroll)
 
 
 def _by_step(plan: Plan, tree: Any) -> Any:
