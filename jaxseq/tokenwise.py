@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxtyping import Array, Int
 
 from jaxseq.autodiff import floats, pull_back
 from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import count_blocks, known, most_of_any_example, repeat
+from jaxseq.loops import after, count_blocks, known, most_of_any_example, repeat
 from jaxseq.numerics import add_trees, cast_like, wide_dtype, zeros_like
 from jaxseq.ragged.segments import arange, select_rows
 
@@ -30,67 +31,86 @@ class Tokens(NamedTuple):
         return jax.tree.leaves(self.xs)[0].shape[0]
 
 
+Stage: TypeAlias = Callable[[Any, Any], Any]
+"""`(params, rows) -> rows`. It treats each row alone, is finite on zeros, and holds no tracer."""
+
+
 def map_tokens(
-    fn: Callable[[Any, Any], Any],
+    fn: Stage,
     params: Any,
     xs: Any,
     total: Int[Array, ""],
     implementation: Implementation,
+    then: Stage | None = None,
 ) -> Any:
     """Returns `fn(params, xs)` for the first `total` rows, and zeros for the rest.
 
-    `fn` treats each row alone, is finite on a row of zeros, and closes over no tracer.
+    `then` goes on from `fn`'s results. The backward pass reads those instead of redoing them.
     """
-    kernel, tokens = TokenMap(fn), Tokens(params, xs, total)
+    kernel, tokens = TokenMap((fn,) if then is None else (fn, then)), Tokens(params, xs, total)
     return run_kernel(kernel, tokens, "reference" if tokens.rows == 0 else implementation)
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenMap:
-    """A kernel that applies `fn` to a chunk of rows at a time, and again for its gradient."""
+    """A kernel that applies its stages to a chunk of rows at a time, and again for its gradient."""
 
-    fn: Callable[[Any, Any], Any]
+    stages: tuple[Stage, ...]
+
+    def apply(self, params: Any, xs: Any) -> list[Any]:
+        """Returns the results of every stage."""
+        return list(accumulate(self.stages, lambda ys, stage: stage(params, ys), initial=xs))[1:]
 
     def reference(self, tokens: Tokens) -> Any:
-        return self._on(arange(tokens.rows) < tokens.total, tokens.params, tokens.xs)
+        live = arange(tokens.rows) < tokens.total
+        return _on_live(self.apply, live, tokens.params, tokens.xs)[-1]
 
-    def forward(self, tokens: Tokens, *, save: bool, wide: bool) -> tuple[Any, None]:
+    def forward(self, tokens: Tokens, *, save: bool, wide: bool) -> tuple[Any, list[Any]]:
+        def fn(params: Any, xs: Any) -> tuple[Any, list[Any]]:
+            *between, ys = self.apply(params, xs)
+            return ys, between if save else []
+
         if not (runs := _runs(tokens, wide, large_too=True)):
-            return self.reference(tokens), None
+            return _on_live(fn, arange(tokens.rows) < tokens.total, tokens.params, tokens.xs)
 
         def run_chunk(run: _Run, index: Array, outputs: Any) -> Any:
             start, rows = run.locate(index, tokens.rows)
-            ys = self._on(rows < tokens.total, tokens.params, _read(tokens.xs, start, run.size))
+            ys = _on_live(fn, rows < tokens.total, tokens.params, _read(tokens.xs, start, run.size))
             return _write(outputs, start, ys)
 
-        outputs = zeros_like(jax.eval_shape(self.fn, tokens.params, tokens.xs))
+        outputs = after(tokens.xs, zeros_like(jax.eval_shape(fn, tokens.params, tokens.xs)))
         for run in runs:
             outputs = repeat(run.chunks, partial(run_chunk, run), outputs)
-        return outputs, None
+        return outputs
 
     def backward(
-        self, tokens: Tokens, outputs: Any, saved: None, cotangents: Any, *, wide: bool
+        self, tokens: Tokens, outputs: Any, saved: list[Any], cotangents: Any, *, wide: bool
     ) -> Any:
         if not (runs := _runs(tokens, wide, large_too=wide)):
             return pull_back(self.reference, (tokens,), cotangents)[0]
 
         def run_chunk(run: _Run, index: Array, carry: Any) -> Any:
             start, rows = run.locate(index, tokens.rows)
-            fn = partial(self._on, (run.first + index * run.size <= rows) & (rows < tokens.total))
-            xs, d_ys = _read((tokens.xs, cotangents), start, run.size)
-            d_params, d_xs = pull_back(fn, (tokens.params, xs), d_ys)
-            return add_trees(carry[0], d_params), _write(carry[1], start, d_xs)
+            live = (run.first + index * run.size <= rows) & (rows < tokens.total)
+            inputs, d_rows = _read(([tokens.xs, *saved], cotangents), start, run.size)
+            d_params, d_xs = carry
+            for stage, xs in reversed(list(zip(self.stages, inputs, strict=True))):
+                fn = partial(_on_live, stage, live)
+                d_stage, d_rows = pull_back(fn, (tokens.params, xs), d_rows)
+                d_params = add_trees(d_params, d_stage)
+            return d_params, _write(d_xs, start, d_rows)
 
         params, xs, _ = floats(tokens)
-        carry = zeros_like(params, wide_dtype), zeros_like(xs)
+        carry = zeros_like(params, wide_dtype), after(cotangents, zeros_like(xs))
         # Last to first, so that the rows two chunks share end up with the earlier one's gradient.
         for run in reversed(runs):
             carry = repeat(run.chunks, partial(run_chunk, run), carry, reverse=True)
         return floats(Tokens(cast_like(carry[0], params), carry[1], tokens.total))
 
-    def _on(self, live: Array, params: Any, xs: Any) -> Any:
-        clear = partial(tree_map, partial(select_rows, live))
-        return clear(self.fn(params, clear(xs)))
+
+def _on_live(fn: Stage, live: Array, params: Any, xs: Any) -> Any:
+    clear = partial(tree_map, partial(select_rows, live))
+    return clear(fn(params, clear(xs)))
 
 
 class _Run(NamedTuple):
@@ -113,7 +133,7 @@ def _runs(tokens: Tokens, wide: bool, large_too: bool) -> list[_Run]:
     """
     rows = known(tokens.rows, 0)
     total = most_of_any_example(tokens.total)
-    small, large = (8192, 32768) if wide else (120, 480)
+    small, large = (8192, 32768) if wide else (128, 512)
     if rows <= (large if wide else small):
         return []
     if rows < 2 * large or not large_too:

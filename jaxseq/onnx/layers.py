@@ -57,7 +57,7 @@ class OnnxExporter:
     def _map(self, kernel: TokenMap, tokens: Tokens) -> Any:
         count = self.size(tokens.total)
         xs = jax.tree.map(lambda x: _resize(x, count), tokens.xs)
-        return jax.tree.map(lambda y: _resize(y, tokens.rows), kernel.fn(tokens.params, xs))
+        return jax.tree.map(lambda y: _resize(y, tokens.rows), kernel.apply(tokens.params, xs)[-1])
 
     def _attend(self, heads: Heads) -> jax.Array:
         queries, keys = heads.pattern.queries, heads.pattern.keys

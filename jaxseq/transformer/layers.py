@@ -21,7 +21,7 @@ from jaxseq.loops import vary_like
 from jaxseq.noise import Noise
 from jaxseq.numerics import stack_trees
 from jaxseq.ragged.segments import Segments, arange
-from jaxseq.tokenwise import map_tokens
+from jaxseq.tokenwise import Stage, map_tokens
 from jaxseq.transformer.params import LayerParams, Norm, StackParams
 
 _UNROLLED_LAYERS = 2
@@ -104,23 +104,24 @@ def _run_layer(
     rows = arange(x.shape[0])
     positions = positions_of(segments, cache)
 
-    def each_token(fn: Callable[..., Any], *inputs: Array) -> Any:
+    def each_token(fn: Callable[..., Any], *inputs: Array, then: Stage | None = None) -> Any:
         def on_chunk(params: Any, chunk: Any) -> Any:
             return fn(_Chunk(*params, *chunk[:2]), *chunk[2:])
 
         chunks = rows, positions, *inputs
-        return map_tokens(on_chunk, (layer, noise), chunks, segments.total, implementation)
+        return map_tokens(on_chunk, (layer, noise), chunks, segments.total, implementation, then)
 
     projected = each_token(_Chunk.project, x)
     cache, attended = attend_with_cache(
         projected, (segments, segments), sight, noise.at(0), cache, implementation
     )
     if memory is None or memory_sight is None:
-        return cache, each_token(_Chunk.finish_encoding, x, attended)
+        return cache, each_token(_Chunk.finish_encoding, x, attended, then=_leave_layer)
     x, query = each_token(_Chunk.ask_memory, x, attended)
     pattern = memory_sight.pattern(segments, memory.spans, noise.at(1))
     heads = Heads(query.astype(memory.keys.dtype), memory.keys, memory.values, pattern)
-    return cache, each_token(_Chunk.finish_decoding, x, attend(heads, implementation))
+    attended = attend(heads, implementation)
+    return cache, each_token(_Chunk.finish_decoding, x, attended, then=_leave_layer)
 
 
 class _Chunk(NamedTuple):
@@ -138,7 +139,7 @@ class _Chunk(NamedTuple):
         return attention.queries(x, at), attention.keys(x, at), attention.values(x)
 
     def finish_encoding(self, x: Array, attended: Array) -> Array:
-        return self._mlp(self._add_attention(x, attended)).astype(x.dtype)
+        return self._mlp(self._add_attention(x, attended))
 
     def ask_memory(self, x: Array, attended: Array) -> tuple[Array, Array]:
         y = self._add_attention(x, attended)
@@ -147,7 +148,7 @@ class _Chunk(NamedTuple):
 
     def finish_decoding(self, x: Array, attended: Array) -> Array:
         update = self._drop(3, self.layer.cross_attention.merge(attended))
-        return self._mlp(self._leave(self.layer.cross_attention_norm, x + update)).astype(x.dtype)
+        return self._mlp(self._leave(self.layer.cross_attention_norm, x + update))
 
     def _add_attention(self, x: Array, attended: Array) -> Array:
         update = self._drop(2, self.layer.attention.merge(attended))
@@ -156,7 +157,7 @@ class _Chunk(NamedTuple):
     def _mlp(self, x: Array) -> Array:
         layer = self.layer
         hidden = self._drop(4, layer.activate(layer.expand.apply(self._enter(layer.mlp_norm, x))))
-        return self._leave(layer.mlp_norm, x + self._drop(5, layer.contract.apply(hidden)))
+        return x + self._drop(5, layer.contract.apply(hidden))
 
     def _enter(self, norm: Norm, x: Array) -> Array:
         return norm.apply(x) if self.layer.norm_first else x
@@ -166,6 +167,12 @@ class _Chunk(NamedTuple):
 
     def _drop(self, site: int, x: Array) -> Array:
         return self.noise.at(site).drop_rows(x, self.rows)
+
+
+def _leave_layer(params: tuple[LayerParams, Noise], x: Array) -> Array:
+    """The last norm, a stage of its own so that its gradient need not run the whole MLP again."""
+    layer, _ = params
+    return (x if layer.norm_first else layer.mlp_norm.apply(x)).astype(layer.expand.kernel.dtype)
 
 
 def _finish(norm: Norm | None, x: Array, context: Context) -> Array:
