@@ -64,10 +64,10 @@ def test_any_lengths_agree_with_brute_force(options, reach, lengths):
 
 
 @given(
-    total=st.integers(0, 999) | st.sampled_from([120, 121, 200, 201, 360, 361, 480, 481, 961, 999])
+    total=st.integers(0, 1100) | st.sampled_from([128, 129, 220, 221, 384, 385, 513, 1025, 1100])
 )
 def test_token_wise_chunks_agree_with_the_reference(total):
-    x = ragged(0, [total // 3, total - total // 3], 4, spare=999 - total)
+    x = ragged(0, [total // 3, total - total // 3], 4, spare=1100 - total)
     assert_close(encode(x, "narrow"), encode(x, "reference"), 1e-4)
 
 
@@ -98,6 +98,35 @@ def test_a_bias_across_tiles_agrees_with_the_reference(shape):
 
     run = jax.jit(jax.value_and_grad(loss), static_argnums=1)
     assert_close(run(normal(1, *shape), "auto"), run(normal(1, *shape), "reference"))
+
+
+def test_padding_does_not_reach_a_learnt_scale_a_bias_or_the_weights():
+    lengths = np.array([40, 19])
+    live = np.arange(40)[None, :] < lengths[:, None]
+    params = randomised(jaxseq.init_attention, 6, 2)
+
+    @jax.jit
+    @jax.grad
+    def gradients(learnt, filler):
+        params, scale, bias = learnt
+        x = jnp.where(live[..., None], normal(0, 2, 40, 6), filler)
+        bias = jnp.where(live[:, None, :, None] & live[:, None, None, :], bias, filler)
+        heads = x.reshape(2, 40, 2, 3)
+        y = jaxseq.dot_product_attention(
+            heads, heads, heads, lengths=lengths, scale=scale, bias=bias
+        )
+        return score((y, jaxseq.attention_weights(params, x, lengths=lengths)))
+
+    learnt = params, 0.5, normal(1, 2, 2, 40, 40)
+    assert_close(gradients(learnt, np.nan), gradients(learnt, 0.0))
+
+
+def test_spare_rows_do_not_reach_a_learnt_scale():
+    def loss(scale, spare):
+        x = ragged(0, [3, 2], 2, 4, spare=spare)
+        return score(jaxseq.dot_product_attention(x, x, x, scale=scale))
+
+    assert_close(jax.grad(loss)(0.5, 4), jax.grad(loss)(0.5, 0))
 
 
 def test_a_query_with_no_keys_attends_to_zero():

@@ -17,7 +17,8 @@ def dense_weights(
     first = jnp.zeros_like(ids)
     queries = Strip.of(pattern.queries, ids, first, sizes[0])
     tile = Tile(pattern, ids, queries, Strip.of(pattern.keys, ids, first, sizes[1]), query.shape[1])
-    return jaxseq_softmax(tile.scores(_read(queries, query), _read(tile.keys, key))), tile
+    scores = tile.scores(_read(queries, query), _read(tile.keys, key))
+    return jaxseq_softmax(jnp.where(queries.live[:, None, :, None], scores, -jnp.inf)), tile
 
 
 def dense_attention(

@@ -16,7 +16,7 @@ from jaxseq.kernels import Implementation
 from jaxseq.noise import Noise
 from jaxseq.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
-from jaxseq.ragged.segments import Segments, arange, poison
+from jaxseq.ragged.segments import Segments, arange, poison, select_rows
 
 _TOKENS = "heads dim", "key_heads dim", "key_heads value_dim"
 
@@ -139,6 +139,7 @@ def _weights(forms: Any, sight: Sight, scale: Any) -> Array:
 
 def _heads(opened: Opened, sight: Sight, noise: Noise, scale: Any) -> Heads:
     query, key, value = cast(opened.rows, compute_dtype(None, opened.rows))
-    scaled = query * (query.shape[2] ** -0.5 if scale is None else scale)
+    scale = query.shape[2] ** -0.5 if scale is None else scale
+    scaled = select_rows(opened.queries.live, query) * scale  # The scale may be learnt.
     pattern = sight.pattern(opened.queries, opened.keys, noise)
     return Heads(scaled.astype(query.dtype), key, value, pattern)

@@ -13,6 +13,7 @@ from jaxseq.attention.schedule import Group, run_pass
 from jaxseq.attention.tiles import Heads, Tile, against_keys, by_column, over_keys, over_queries
 from jaxseq.autodiff import floats
 from jaxseq.kernels import Implementation, run_kernel
+from jaxseq.loops import after
 from jaxseq.numerics import cast_like, wide_dtype, zeros_like
 from jaxseq.ragged import layouts
 from jaxseq.ragged.segments import add_rows, arange, select_rows
@@ -37,7 +38,7 @@ class Attention:
         return layouts.unpad(padded, heads.pattern.queries.lengths, heads.query.shape[0])
 
     def forward(self, heads: Heads, *, save: bool, wide: bool) -> tuple[Array, Array | None]:
-        outputs = jnp.zeros(heads.output_shape, heads.value.dtype)
+        outputs = after(heads.query, jnp.zeros(heads.output_shape, heads.value.dtype))
         log_totals = jnp.zeros(heads.output_shape[:2], wide_dtype(outputs.dtype))
         outputs, log_totals = run_pass(_Forward(heads), heads, wide, (outputs, log_totals))
         return outputs, log_totals if save else None
@@ -47,9 +48,8 @@ class Attention:
     ) -> Heads:
         inputs = heads.query, heads.key, heads.value, heads.pattern.bias
         work = _Backward(heads, outputs, log_totals, d_outputs, wide)
-        *d_heads, d_bias = cast_like(
-            run_pass(work, heads, wide, zeros_like(inputs, wide_dtype)), inputs
-        )
+        zeros = after(d_outputs, zeros_like(inputs, wide_dtype))
+        *d_heads, d_bias = cast_like(run_pass(work, heads, wide, zeros), inputs)
         return Heads._make([*d_heads, dataclasses.replace(floats(heads.pattern), bias=d_bias)])
 
 
@@ -95,6 +95,8 @@ class _Backward(NamedTuple):
     def begin(self, group: Group) -> tuple[Any, Array]:
         rows = self.heads.query, self.outputs, self.d_outputs, self.log_totals
         query, output, d_output, log_total = map(group.queries.read, rows)
+        # Slots past the last query then have no weights.
+        log_total = jnp.where(group.queries.live[:, None, :], log_total, jnp.inf)
         expected = (output.astype(log_total.dtype) * d_output).sum(3, keepdims=True)
         columns = [by_column(x, self.heads.key.shape[1]) for x in (query, d_output)]
         # A CPU multiplies twice as fast when its left operand is not transposed.

@@ -19,7 +19,7 @@ from jaxseq.kernels import Implementation
 from jaxseq.noise import Noise
 from jaxseq.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences, as_form
-from jaxseq.ragged.segments import Segments
+from jaxseq.ragged.segments import Segments, select_rows
 from jaxseq.tokenwise import map_tokens
 
 _TOKENS = "features", "key_features", "value_features"
@@ -186,6 +186,6 @@ def _apply(
 def _weights(params: AttentionParams, forms: Any, sight: Sight) -> Array:
     (query, key, _), queries, keys, valid = Opened.of(forms)
     params = cast(params, compute_dtype(None, params, query, key))
-    query = params.queries(query, queries.positions)
-    key = params.keys(key, keys.positions)
+    query = params.queries(select_rows(queries.live, query), queries.positions)
+    key = params.keys(select_rows(keys.live, key), keys.positions)
     return weights_of(Heads(query, key, key, sight.pattern(queries, keys, Noise())), valid)

@@ -109,12 +109,14 @@ class Tile(NamedTuple):
         """The logits, with minus infinity wherever a query does not see a key."""
         scores = against_keys(query, key)
         if self.pattern.bias is not None:
-            scores += self._pick(self.pattern.bias).astype(scores.dtype)
+            bias = self._pick(self.pattern.bias).astype(scores.dtype)
+            scores += jnp.where(self.queries.live[:, None, :, None], bias, 0)
         return jnp.where(self.visible(), scores, -jnp.inf)
 
-    def visible(self) -> Bool[Array, "#tiles #heads queries keys"]:
+    def visible(self) -> Bool[Array, "#tiles #heads #queries keys"]:
+        """Slots past the last query see keys too: masking them stops `exp` from vectorising."""
         _, _, at, to = self._coordinates()
-        visible = self.queries.live[:, None, :, None] & self.keys.live[:, None, None, :]
+        visible = self.keys.live[:, None, None, :]
         if self.pattern.offsets is not None:
             at += take_rows(self.pattern.offsets, self.ids)[:, None, None, None]
         before, after = self.pattern.window

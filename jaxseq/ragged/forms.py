@@ -17,7 +17,7 @@ from jaxseq.kernels import exporter
 from jaxseq.ragged import layouts
 from jaxseq.ragged.core import Ragged, innermost_of, segments_of
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
-from jaxseq.ragged.segments import Segments, merge_axes, poison
+from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison
 
 Sequences: TypeAlias = Any
 """A `Ragged`, a `PackedSequence`, or a padded array."""
@@ -60,7 +60,7 @@ class Form(abc.ABC):
 
     @abc.abstractmethod
     def open(self) -> tuple[Array, Segments]:
-        """Returns the tokens `[rows, ...]` and where the sequences lie among them."""
+        """Returns the tokens `[rows, ...]` and where they lie. Spare rows may hold anything."""
 
     def close(self, values: Array, segments: Segments, valid: Any = True) -> Sequences:
         """Returns `values`, whose spare rows are zero, in this form.
@@ -147,7 +147,9 @@ class PaddedForm(Form):
             return merge_axes(padded), Segments.of(lengths, rows)
         if exporter.value is not None:
             rows = exporter.value.size(jnp.maximum(lengths, 0).sum() + 1)
-        return layouts.unpad(padded, lengths, rows), Segments.of(lengths, rows)
+        segments = Segments.of(lengths, rows)
+        sources = segments.ids * self.max_length + segments.positions
+        return peek_rows(merge_axes(padded), sources), segments
 
     def _restore(self, values: Array, segments: Segments, valid: Array) -> Array:
         if not self.even:
