@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import costs
-from benchmarks.race import Race, is_peer
+from benchmarks.race import Race, speed_up
 from benchmarks.rows import OURS, ROWS
 
 _ROOT = Path(__file__).parent
@@ -55,9 +55,8 @@ def _measure(chosen: list[str], only: list[str] | None, results: dict[str, Any])
             for mode in row.modes if {name, row.suite} & set(chosen) else ():
                 if result := race.run(name, mode, only):
                     ms = result["ms"]
-                    ratio = min((ms[x] for x in ms if is_peer(x)), default=ms[OURS]) / ms[OURS]
                     print(
-                        f"{name} {mode}: {ratio:.2f}x;",
+                        f"{name} {mode}: {speed_up(ms):.2f}x;",
                         ", ".join(f"{x} {t:.4g}" for x, t in ms.items()),
                         flush=True,
                     )

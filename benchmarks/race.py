@@ -55,7 +55,10 @@ class Race:
                     time.sleep(0.05)  # The last one's threads are still spinning.
                     seen.append(self.ask(contender, _time))
         milliseconds = {contender: 1e3 * statistics.median(x) for contender, x in times.items()}
-        return {"ms": milliseconds, "first_call_seconds": ready[OURS][0]}
+        result = {"ms": milliseconds, "first_call_seconds": ready[OURS][0]}
+        if speed_up(milliseconds) < 1:
+            result["profile"] = self.ask(OURS, _profile)
+        return result
 
     def close(self) -> None:
         for process in self._processes.values():
@@ -64,6 +67,15 @@ class Race:
 
 def is_peer(contender: str) -> bool:
     return contender != SORTED and not contender.startswith(OURS)
+
+
+def fastest_peer(ms: dict[str, float]) -> str:
+    """Whom jaxseq has to beat: itself, if it ran alone."""
+    return min(filter(is_peer, ms), key=ms.__getitem__, default=OURS)
+
+
+def speed_up(ms: dict[str, float]) -> float:
+    return ms[fastest_peer(ms)] / ms[OURS]
 
 
 def _check(name: str, digests: dict[str, Any], dtype: str) -> None:
@@ -98,6 +110,14 @@ def _prepare(name: str, mode: str, contender: str, limit: float) -> tuple[float,
     for call in warm_up[1:]:
         call()
     return first_call, runner.digest and np.asarray(runner.digest(result), np.float64), seconds
+
+
+def _profile() -> dict[str, float] | None:
+    import jax  # The other contenders' processes do without it.
+
+    from benchmarks.profile import profile
+
+    return profile(_runners["current"].calls) if jax.default_backend() == "cpu" else None
 
 
 def _time() -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.race import is_peer
+from benchmarks.race import fastest_peer, speed_up
 from benchmarks.rows import INTERFACES, OURS, ROWS, SORTED
 
 _TITLES = {
@@ -20,14 +20,6 @@ _MEANS = {
     "ragged recurrent rows": ["lstm-sentences", "gru-sentences", "lstm-speech"],
     "Transformer rows": ["encoder-sentences", "encoder-proteins"],
 }
-
-
-def fastest_peer(ms: dict[str, float]) -> str | None:
-    return min(filter(is_peer, ms), key=ms.__getitem__, default=None)
-
-
-def speed_up(ms: dict[str, float]) -> float:
-    return ms[fastest_peer(ms) or OURS] / ms[OURS]
 
 
 def write_docs(results: dict[str, Any], docs: Path) -> None:
@@ -52,6 +44,7 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
             "Row|Mode|jaxseq|Fastest peer|Speed-up",
             [_cells(*x) for x in _select(results, suite)],
         )
+    lines += _profiles(results)
     lines += _table(
         "Compile time and memory", "What|Cost", [list(x) for x in results.get("costs", {}).items()]
     )
@@ -70,7 +63,7 @@ def _number(value: float) -> str:
 
 
 def _cells(name: str, mode: str, result: dict[str, Any]) -> list[str]:
-    ms, peer = result["ms"], fastest_peer(result["ms"]) or OURS
+    ms, peer = result["ms"], fastest_peer(result["ms"])
     ratio = f"{speed_up(ms):.2f}x" + " (slower)" * (speed_up(ms) < 1)
     return [name, mode, _number(ms[OURS]), f"{_number(ms[peer])} ({peer})", ratio]
 
@@ -121,6 +114,18 @@ def _interfaces(results: dict[str, Any]) -> list[str]:
         "but an exported model's is a multiple of PyTorch's export."
     )
     return [*_table("Interfaces", header, rows), "", note]
+
+
+def _profiles(results: dict[str, Any]) -> list[str]:
+    profiles = {
+        (name, mode): x["profile"]
+        for suite in ("race", *_TITLES)
+        for name, mode, x in _select(results, suite)
+        if x.get("profile")
+    }
+    header = "|".join(["Row", "Mode", *next(iter(profiles.values()), ())])
+    rows = [[*row, *map(_number, profile.values())] for row, profile in profiles.items()]
+    return _table("Profiles of the slower rows", header, rows)
 
 
 def _chart(results: dict[str, Any], path: Path) -> None:
