@@ -36,6 +36,8 @@ class Race:
     def run(self, name: str, mode: str, only: list[str] | None = None) -> dict[str, Any] | None:
         """Returns each contender's median milliseconds for a batch, and its seconds to compile."""
         row = ROWS[name]
+        for idle in self._processes.keys() - row.contenders.keys():  # Large rows need the memory.
+            self._processes.pop(idle).shutdown()
         ready, to_beat = {}, np.inf
         for contender in (x for x in row.contenders if not only or x in only):
             limit = 3 * to_beat if is_peer(contender) else np.inf

@@ -8,10 +8,19 @@ import onnxruntime
 
 from benchmarks.workloads import Runner, Workload, mask_of
 
+# One arena for all sessions: with one each, four batches of 2,048 take over 12 GB.
+onnxruntime.create_and_register_allocator(
+    onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    ),
+    None,
+)
+
 
 def session_runner(workload: Workload, models: list[bytes], batches: list[Any]) -> Runner:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.add_session_config_entry("session.use_env_allocators", "1")
     open_session = functools.cache(lambda model: onnxruntime.InferenceSession(model, options))
 
     def call(model: bytes, batch: Any) -> Any:
