@@ -168,15 +168,19 @@ def _scan_steps(
     step = jax.jit(step, inline=True)
     types = jax.eval_shape(step, carry, index_tree(xs, 0))[1]
 
-    def skip(carry: Any, x: Any) -> Any:
+    def work(carry: Any, enters: Array, restart: Any, x: Any) -> Any:
+        return step(select_trees(enters, restart, carry), x)
+
+    def skip(carry: Any, enters: Array, restart: Any, x: Any) -> Any:
         return carry, vary_like(zeros_like(types), x)
 
     def visit(carry: Any, inputs: Any) -> Any:
         busy, entered, x = inputs
-        carry = select_trees(entered >= 0, peek_trees(fresh, entered), carry)
+        # Read out here: XLA would build a `fresh` of zeros anew for the branch at every step.
+        operands = carry, entered >= 0, peek_trees(fresh, entered), x
         # The branch also keeps the scan's slices out of the gate arithmetic, which they would stop
         # from vectorising.
-        return step(carry, x) if plan.wide else lax.cond(busy, step, skip, carry, x)
+        return work(*operands) if plan.wide else lax.cond(busy, work, skip, *operands)
 
     busy = arange(plan.steps) < most_of_any_example(chunk.busy_steps)
     entered = jnp.where(chunk.last if reverse else chunk.first, chunk.ids, -1)
