@@ -54,15 +54,14 @@ class Recurrence:
         return tuple(_token_by_token(layer.segments, layer.x, s) for s in self._sweeps(layer))
 
     def forward(self, layer: Layer, *, save: bool, wide: bool) -> tuple[Any, Any]:
-        results = self._run(partial(sweep_forward, save=save), layer, wide, 1)
+        results = self._run(partial(sweep_forward, save=save), layer, wide, False)
         outputs, saved = zip(*results, strict=True)
         return outputs, saved
 
     def backward(
         self, layer: Layer, outputs: Any, saved: Any, cotangents: Any, *, wide: bool
     ) -> Layer:
-        # For a single lane, XLA's CPU back end would transpose the kernel again at every step.
-        results = self._run(sweep_backward, layer, wide, 2, saved, cotangents)
+        results = self._run(sweep_backward, layer, wide, True, saved, cotangents)
         d_cells, d_initial, d_x = zip(*results, strict=True)
         return Layer(d_cells, d_initial, reduce(add_trees, d_x), floats(layer.segments))
 
@@ -72,22 +71,23 @@ class Recurrence:
         return list(map(Sweep, layer.cells, layer.initial, vary_like(routes, segments)))
 
     def _run(
-        self, sweep: Callable[..., Any], layer: Layer, wide: bool, least_lanes: int, *extra: Any
+        self, sweep: Callable[..., Any], layer: Layer, wide: bool, backward: bool, *extra: Any
     ) -> list[Any]:
         """Calls `sweep` for each direction, with that direction's part of each `extra`."""
         segments, batch = layer.segments, layer.segments.lengths.shape[0]
         sizes = batch, layer.x.shape[0], self.max_length
-        plan = make_plan(*sizes, even=self.even, wide=wide)
+        plan_for = partial(make_plan, *sizes, wide=wide, backward=backward)
+        plan = plan_for(even=self.even)
 
         def follow(plan: Plan) -> list[Any]:
             run = partial(sweep, plan, Schedule.of(segments, plan.lanes), layer.x)
             return _each_direction(run, wide, self._sweeps(layer), *extra)
 
         if not plan.is_thin_for(batch):
-            return follow(plan if wide else plan._replace(lanes=max(plan.lanes, least_lanes)))
+            return follow(plan)
         # Lengths that turn out to be nearly equal, as in a bucketed batch, fill a lane each.
         spread = 3 * segments.lengths.max() - 4 * (segments.total // batch)
-        broad = make_plan(*sizes, even=True, wide=wide)
+        broad = plan_for(even=True)
         return lax.cond(
             most_of_any_example(spread) > 0, lambda: follow(plan), lambda: follow(broad)
         )

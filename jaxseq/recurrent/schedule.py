@@ -34,7 +34,9 @@ class Plan(NamedTuple):
         return not self.wide and known(batch, 0) >= 32 and self.lanes < batch
 
 
-def make_plan(batch: int, rows: int, bound: int | None, *, even: bool, wide: bool) -> Plan:
+def make_plan(
+    batch: int, rows: int, bound: int | None, *, even: bool, wide: bool, backward: bool
+) -> Plan:
     """Sizes the chunks. No length exceeds `bound`, and `even` says that all are equal."""
     # On an accelerator, each trip of a loop with a traced count waits for the host.
     if wide and bound is not None:
@@ -48,6 +50,8 @@ def make_plan(batch: int, rows: int, bound: int | None, *, even: bool, wide: boo
     lanes = batch if even or batch <= 4 else 4 if batch < 16 else min((batch + 18) // 30 * 6, 96)
     size = min(max(256, rows // 32), 768, rows)  # The last chunk is half idle, on average.
     steps = count_blocks(size, lanes)
+    if backward:  # For a single lane, XLA would transpose the kernel again at every step.
+        lanes = max(lanes, 2)
     return Plan(lanes, steps, whole=steps >= rows, ahead=rows >= 4 * size)
 
 

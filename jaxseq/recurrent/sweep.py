@@ -55,17 +55,17 @@ def sweep_forward(
         state, y, gates = advance(cell, state, projected)
         return state, (y, state, gates if save else None)
 
-    def read(index: Any) -> Array:
-        return peek_rows(x, peek_rows(route, merge_axes(schedule.chunk(index, plan.steps).rows)))
+    def read(chunk: Chunk) -> Array:
+        return peek_rows(x, peek_rows(route, merge_axes(chunk.rows)))
 
     def run_chunk(index: Any, carry: Any) -> Any:
         state, outputs, final, saved, ahead = carry
         chunk = schedule.chunk(index, plan.steps)
-        projected = _by_step(plan, ahead if plan.ahead else cell.project(read(index)))
+        projected = _by_step(plan, ahead if plan.ahead else cell.project(read(chunk)))
         state, (ys, states, gates) = _scan_steps(plan, chunk, step, state, projected, initial)
         if plan.ahead:
             # XLA runs the product beside the steps only if they reuse none of its memory.
-            xs = read(index + 1)
+            xs = read(schedule.chunk(index + 1, plan.steps))
             ahead = after((state, xs), cell.project(xs))
         outputs = _put(outputs, chunk.live, peek_rows(route, chunk.rows), ys)
         final = _put(final, chunk.last, chunk.ids, states)
@@ -81,7 +81,7 @@ def sweep_forward(
     state, y, gates = jax.eval_shape(one_step)
     saved = buffers(jnp.empty, x.shape[0], (state, gates)) if save else None
     outputs = after(x, buffers(jnp.zeros, x.shape[0], y))
-    ahead = cell.project(read(0)) if plan.ahead else None
+    ahead = cell.project(read(schedule.chunk(0, plan.steps))) if plan.ahead else None
     carry = buffers(jnp.zeros, plan.lanes, state), outputs, initial, saved, ahead
     _, outputs, final, saved, _ = schedule.for_chunks(plan, run_chunk, carry)
     return (outputs, final), saved

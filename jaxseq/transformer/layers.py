@@ -134,7 +134,7 @@ class _Chunk(NamedTuple):
 
     def project(self, x: Array) -> tuple[Array, Array, Array]:
         attention = self.layer.attention
-        x = self._enter(self.layer.attention_norm, x)
+        x = _enter(self.layer, self.layer.attention_norm, x)
         at = self.positions
         return attention.queries(x, at), attention.keys(x, at), attention.values(x)
 
@@ -143,36 +143,38 @@ class _Chunk(NamedTuple):
 
     def ask_memory(self, x: Array, attended: Array) -> tuple[Array, Array]:
         y = self._add_attention(x, attended)
-        asking = self._enter(self.layer.cross_attention_norm, y)
+        asking = _enter(self.layer, self.layer.cross_attention_norm, y)
         return y.astype(x.dtype), self.layer.cross_attention.queries(asking, self.positions)
 
     def finish_decoding(self, x: Array, attended: Array) -> Array:
         update = self._drop(3, self.layer.cross_attention.merge(attended))
-        return self._mlp(self._leave(self.layer.cross_attention_norm, x + update))
+        return self._mlp(_leave(self.layer, self.layer.cross_attention_norm, x + update))
 
     def _add_attention(self, x: Array, attended: Array) -> Array:
         update = self._drop(2, self.layer.attention.merge(attended))
-        return self._leave(self.layer.attention_norm, x + update)
+        return _leave(self.layer, self.layer.attention_norm, x + update)
 
     def _mlp(self, x: Array) -> Array:
         layer = self.layer
-        hidden = self._drop(4, layer.activate(layer.expand.apply(self._enter(layer.mlp_norm, x))))
+        hidden = self._drop(4, layer.activate(layer.expand.apply(_enter(layer, layer.mlp_norm, x))))
         return x + self._drop(5, layer.contract.apply(hidden))
-
-    def _enter(self, norm: Norm, x: Array) -> Array:
-        return norm.apply(x) if self.layer.norm_first else x
-
-    def _leave(self, norm: Norm, x: Array) -> Array:
-        return x if self.layer.norm_first else norm.apply(x)
 
     def _drop(self, site: int, x: Array) -> Array:
         return self.noise.at(site).drop_rows(x, self.rows)
 
 
+def _enter(layer: LayerParams, norm: Norm, x: Array) -> Array:
+    return norm.apply(x) if layer.norm_first else x
+
+
+def _leave(layer: LayerParams, norm: Norm, x: Array) -> Array:
+    return x if layer.norm_first else norm.apply(x)
+
+
 def _leave_layer(params: tuple[LayerParams, Noise], x: Array) -> Array:
     """The last norm, a stage of its own so that its gradient need not run the whole MLP again."""
     layer, _ = params
-    return (x if layer.norm_first else layer.mlp_norm.apply(x)).astype(layer.expand.kernel.dtype)
+    return _leave(layer, layer.mlp_norm, x).astype(layer.expand.kernel.dtype)
 
 
 def _finish(norm: Norm | None, x: Array, context: Context) -> Array:
