@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING
 from jaxseq import data, lod, parallel
 from jaxseq.attention.cache import KVCache, init_attention_cache
 from jaxseq.attention.dot_product import dot_product_attention, dot_product_attention_weights
+from jaxseq.attention.masks import SightOptions
 from jaxseq.attention.multi_head import apply_attention, attention_weights, step_attention
 from jaxseq.attention.positions import rotary_encoding, sinusoidal_encoding
 from jaxseq.attention.projections import AttentionParams, HeadOptions, init_attention
-from jaxseq.attention.sight import SightOptions
-from jaxseq.checks import LengthError, checked
+from jaxseq.core.checks import LengthError, checked
 from jaxseq.decoding.beam import beam_search
-from jaxseq.decoding.crf import CRFParams, crf_decode, crf_log_likelihood, init_crf
-from jaxseq.decoding.ctc import ctc_greedy_decode, ctc_loss
 from jaxseq.decoding.sampling import greedy_decode, sample_decode
+from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.bridges import from_arrow, from_attention_mask, from_packed_rows
-from jaxseq.ragged.core import Ragged
 from jaxseq.ragged.packed import (
     PackedSequence,
     pack_padded_sequence,
@@ -48,6 +46,8 @@ from jaxseq.recurrent.cells import (
 from jaxseq.recurrent.init import CellOptions, init_gru_cell, init_lstm_cell, init_rnn_cell
 from jaxseq.recurrent.layers import RecurrentParams, apply_recurrent, init_gru, init_lstm, init_rnn
 from jaxseq.recurrent.scan import scan_sequences
+from jaxseq.structured.crf import CRFParams, crf_decode, crf_log_likelihood, init_crf
+from jaxseq.structured.ctc import ctc_greedy_decode, ctc_loss
 from jaxseq.transformer.params import (
     LayerOptions,
     LayerParams,

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseq.checks import LengthError, Lengths, invalidate, is_traced, require
-from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.core.checks import LengthError, Lengths, invalidate, is_traced, require
+from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.levels import lengths_to_offsets, offsets_to_lengths
 
 __all__ = [

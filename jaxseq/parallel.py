@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxseq.checks import Axes
-from jaxseq.loops import vary_like
-from jaxseq.numerics import index_tree
+from jaxseq.core.checks import Axes
+from jaxseq.core.loops import vary_like
+from jaxseq.core.numerics import index_tree
 
 __all__ = ["data_mesh", "mean_over_shards", "replicate", "shard"]
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxseq.attention.projections import AttentionParams
 from jaxseq.attention.tiles import Spans
-from jaxseq.checks import Axes, check_sizes, check_type, invalidate, require
-from jaxseq.numerics import compute_dtype
+from jaxseq.core.checks import Axes, check_sizes, check_type, invalidate, require
+from jaxseq.core.numerics import compute_dtype
 from jaxseq.ragged.segments import Segments, arange, merge_axes, put_rows
 
 

@@ -9,12 +9,12 @@ from jaxtyping import Array, Float
 
 from jaxseq.attention.dense import dense_weights
 from jaxseq.attention.kernel import attend
-from jaxseq.attention.sight import Sight, SightOptions, as_forms, as_sight
+from jaxseq.attention.masks import Sight, SightOptions, as_forms, as_sight
 from jaxseq.attention.tiles import Heads
-from jaxseq.checks import Axes, Lengths, check_sizes
-from jaxseq.kernels import Implementation
-from jaxseq.noise import Noise
-from jaxseq.numerics import cast, compute_dtype
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Axes, Lengths, check_sizes
+from jaxseq.core.dropout import Noise
+from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import Segments, arange, poison, select_rows
 

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 from jaxseq.attention.dense import dense_attention
 from jaxseq.attention.schedule import Group, run_pass
 from jaxseq.attention.tiles import Heads, Tile, against_keys, by_column, over_keys, over_queries
-from jaxseq.autodiff import floats
-from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import after
-from jaxseq.numerics import cast_like, wide_dtype, zeros_like
+from jaxseq.core.autodiff import floats
+from jaxseq.core.backends import Implementation, run_kernel
+from jaxseq.core.loops import after
+from jaxseq.core.numerics import accumulation_dtype, cast_like, zeros_like
 from jaxseq.ragged import layouts
 from jaxseq.ragged.segments import add_rows, arange, select_rows
 
@@ -39,7 +39,7 @@ class Attention:
 
     def forward(self, heads: Heads, *, save: bool, wide: bool) -> tuple[Array, Array | None]:
         outputs = after(heads.query, jnp.zeros(heads.output_shape, heads.value.dtype))
-        log_totals = jnp.zeros(heads.output_shape[:2], wide_dtype(outputs.dtype))
+        log_totals = jnp.zeros(heads.output_shape[:2], accumulation_dtype(outputs.dtype))
         outputs, log_totals = run_pass(_Forward(heads), heads, wide, (outputs, log_totals))
         return outputs, log_totals if save else None
 
@@ -48,7 +48,7 @@ class Attention:
     ) -> Heads:
         inputs = heads.query, heads.key, heads.value, heads.pattern.bias
         work = _Backward(heads, outputs, log_totals, d_outputs, wide)
-        zeros = after(d_outputs, zeros_like(inputs, wide_dtype))
+        zeros = after(d_outputs, zeros_like(inputs, accumulation_dtype))
         *d_heads, d_bias = cast_like(run_pass(work, heads, wide, zeros), inputs)
         return Heads._make([*d_heads, dataclasses.replace(floats(heads.pattern), bias=d_bias)])
 
@@ -61,7 +61,7 @@ class _Forward(NamedTuple):
     def begin(self, group: Group) -> tuple[Array, Any]:
         query = group.queries.read(self.heads.query)
         value = self.heads.value
-        zeros = jnp.zeros((*query.shape[:3], value.shape[2]), wide_dtype(value.dtype))
+        zeros = jnp.zeros((*query.shape[:3], value.shape[2]), accumulation_dtype(value.dtype))
         return query, (zeros[..., 0] + jnp.finfo(zeros.dtype).min, zeros[..., 0], zeros)
 
     def visit(self, tile: Tile, read: Array, sums: Any, buffers: Any) -> tuple[Any, Any]:

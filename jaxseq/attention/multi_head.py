@@ -11,16 +11,16 @@ from jaxtyping import Array, Float
 from jaxseq.attention.cache import KVCache, check_cache, check_room
 from jaxseq.attention.dot_product import Opened, weights_of
 from jaxseq.attention.kernel import attend
+from jaxseq.attention.masks import Sight, SightOptions, Window, as_forms, as_sight
 from jaxseq.attention.projections import AttentionParams
-from jaxseq.attention.sight import Sight, SightOptions, Window, as_forms, as_sight
 from jaxseq.attention.tiles import Heads
-from jaxseq.checks import Lengths, check_type
-from jaxseq.kernels import Implementation
-from jaxseq.noise import Noise
-from jaxseq.numerics import cast, compute_dtype
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Lengths, check_type
+from jaxseq.core.dropout import Noise
+from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import Segments, select_rows
-from jaxseq.tokenwise import map_tokens
+from jaxseq.ragged.tokenwise import map_tokens
 
 _TOKENS = "features", "key_features", "value_features"
 

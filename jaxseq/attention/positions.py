@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxseq.checks import Axes, check_sizes
-from jaxseq.numerics import wide_dtype
+from jaxseq.core.checks import Axes, check_sizes
+from jaxseq.core.numerics import accumulation_dtype
 
 
 @partial(jax.jit, static_argnames=("features", "base", "dtype"))
@@ -54,5 +54,5 @@ def rotary_encoding(
 
 
 def _angles(positions: Array, exponents: np.ndarray, base: float, dtype: Any) -> Array:
-    wide = wide_dtype(dtype)
+    wide = accumulation_dtype(dtype)
     return jnp.tensordot(positions.astype(wide), jnp.asarray(base**-exponents, wide), axes=0)

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxseq.attention.dot_product import check_heads
 from jaxseq.attention.positions import rotary_encoding
-from jaxseq.checks import Axes, check_sizes
-from jaxseq.numerics import add_bias, product
+from jaxseq.core.checks import Axes, check_sizes
+from jaxseq.core.numerics import add_bias, product
 
 
 class LinearOptions(TypedDict, total=False):

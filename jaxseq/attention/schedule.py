@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxseq.attention.tiles import Heads, Strip, Tile
-from jaxseq.loops import count_blocks, known, power_of_two, repeat
+from jaxseq.core.loops import count_blocks, known, power_of_two, repeat
 from jaxseq.ragged.segments import Segments, arange, put_rows, take_rows
 
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxseq.noise import Noise
-from jaxseq.numerics import wide_dtype
+from jaxseq.core.dropout import Noise
+from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged.segments import arange, peek_rows, take_rows
 
 
@@ -182,5 +182,5 @@ def _regroup(x: Array, key_heads: int) -> Array:
 
 
 def _product(formula: str, left: Array, right: Array) -> Array:
-    wide = wide_dtype(right.dtype)
+    wide = accumulation_dtype(right.dtype)
     return jnp.einsum(formula, left.astype(right.dtype), right, preferred_element_type=wide)

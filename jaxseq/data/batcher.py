@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxseq.checks import check_sizes
-from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.core.checks import check_sizes
+from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.levels import extend
 from jaxseq.ragged.lists import list_depth
 

@@ -1,1 +1,1 @@
-"""Searches over a step function, and structured losses."""
+"""Greedy, sampled and beam search over a step function."""

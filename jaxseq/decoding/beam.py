@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxseq.attention.cache import MemoryCache
-from jaxseq.checks import Axes, check_sizes
+from jaxseq.core.checks import Axes, check_sizes
+from jaxseq.core.loops import vary_like
 from jaxseq.decoding.search import Step, advance, as_ragged, run_search
-from jaxseq.loops import vary_like
-from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.segments import arange, merge_axes, peek_rows
 
 

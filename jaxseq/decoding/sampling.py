@@ -9,10 +9,10 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxseq.checks import check_sizes
+from jaxseq.core.checks import check_sizes
+from jaxseq.core.loops import vary_like
 from jaxseq.decoding.search import Step, advance, as_ragged, run_search
-from jaxseq.loops import vary_like
-from jaxseq.ragged.core import Ragged
+from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.segments import put_rows
 
 

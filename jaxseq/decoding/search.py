@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxseq.checks import Axes, as_integers, check_sizes, invalidate, require
-from jaxseq.numerics import wide_dtype
+from jaxseq.core.checks import Axes, as_integers, check_sizes, invalidate, require
+from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged import layouts
-from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.ragged.array import Ragged, unchecked
 
 Step: TypeAlias = Callable[[Any, Array], tuple[Any, Array]]
 """`(state, tokens [batch]) -> (state, logits [batch, vocabulary])`."""
@@ -48,7 +48,7 @@ def advance(
     axes.check("the logits of `step`", logits, "batch vocabulary")
     if eos_id is not None and eos_id >= axes["vocabulary"]:
         raise ValueError(f"`eos_id` is {eos_id}, but there are only {axes['vocabulary']} logits.")
-    return state, logits.astype(wide_dtype(logits.dtype))
+    return state, logits.astype(accumulation_dtype(logits.dtype))
 
 
 def as_ragged(tokens: Int[Array, "batch time"], lengths: Array, sound: Array) -> Ragged:

@@ -8,7 +8,7 @@ from flax import linen
 from jaxseq.attention import multi_head
 from jaxseq.attention.cache import KVCache, init_attention_cache
 from jaxseq.attention.projections import init_attention
-from jaxseq.checks import Lengths
+from jaxseq.core.checks import Lengths
 from jaxseq.linen.base import Layer, layout, width
 from jaxseq.ragged.forms import Sequences
 

@@ -11,7 +11,7 @@ from flax import errors, linen
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jaxseq.kernels import Implementation
+from jaxseq.core.backends import Implementation
 from jaxseq.ragged.forms import Sequences
 
 _NOT_FOR_INIT = {"parent", "name", "dtype", "batch_first", "implementation"}

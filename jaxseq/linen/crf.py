@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from flax import linen
 from jax.typing import DTypeLike
 
-from jaxseq.checks import Lengths
-from jaxseq.decoding import crf
+from jaxseq.core.checks import Lengths
 from jaxseq.linen.base import Weights, width
 from jaxseq.ragged.forms import Sequences
+from jaxseq.structured import crf
 
 
 def _init_crf(key: jax.Array, num_tags: int, param_dtype: DTypeLike) -> crf.CRFParams:

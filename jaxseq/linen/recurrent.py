@@ -6,7 +6,7 @@ import jax
 from flax import linen
 from jax.nn.initializers import Initializer
 
-from jaxseq.checks import Lengths
+from jaxseq.core.checks import Lengths
 from jaxseq.linen.base import Drawn, Layer, width
 from jaxseq.ragged.forms import Sequences
 from jaxseq.recurrent import cells, init, layers

@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import linen
 
-from jaxseq.checks import Lengths
+from jaxseq.core.checks import Lengths
 from jaxseq.linen.attention import Headed
 from jaxseq.linen.base import width
 from jaxseq.ragged.forms import Sequences

@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxseq.checks import check_rate
-from jaxseq.kernels import Implementation
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import check_rate
 
 
 class Weights(nnx.Module):

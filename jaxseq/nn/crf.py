@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxseq.checks import Lengths
-from jaxseq.decoding import crf
+from jaxseq.core.checks import Lengths
 from jaxseq.nn.base import Weights
 from jaxseq.ragged.forms import Sequences
+from jaxseq.structured import crf
 
 
 class CRF(Weights):

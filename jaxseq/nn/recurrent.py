@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxseq.checks import Lengths
+from jaxseq.core.checks import Lengths
 from jaxseq.nn.base import Layer, Weights
 from jaxseq.ragged.forms import Sequences
 from jaxseq.recurrent import cells, init, layers

@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxseq.checks import Lengths
+from jaxseq.core.checks import Lengths
 from jaxseq.nn.base import Layer
 from jaxseq.ragged.forms import Sequences
 from jaxseq.transformer import params, stacks, stepping

@@ -11,7 +11,7 @@ import jax
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from jaxseq.kernels import exporter
+from jaxseq.core.backends import exporter
 from jaxseq.onnx.graph import Graph, is_static
 from jaxseq.onnx.layers import OnnxExporter
 from jaxseq.onnx.lowering import lower

@@ -13,15 +13,15 @@ from jax.extend import core
 from jaxseq.attention.dense import dense_attention
 from jaxseq.attention.kernel import Attention
 from jaxseq.attention.tiles import Heads
-from jaxseq.kernels import Kernel
-from jaxseq.numerics import index_tree, stack_trees
+from jaxseq.core.backends import Kernel
+from jaxseq.core.numerics import index_tree, stack_trees
 from jaxseq.onnx.graph import Graph, Tensor
 from jaxseq.onnx.lowering import node, rule
 from jaxseq.ragged.segments import Segments, arange, merge_axes, peek_rows, take_rows
+from jaxseq.ragged.tokenwise import TokenMap, Tokens
 from jaxseq.recurrent.cells import GRUParams, LSTMParams, RNNParams
 from jaxseq.recurrent.engine import Layer, Recurrence
 from jaxseq.recurrent.sweep import advance, peek_trees, select_trees
-from jaxseq.tokenwise import TokenMap, Tokens
 
 _NATIVE = {
     RNNParams: ("RNN", [0]),

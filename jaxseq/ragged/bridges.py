@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseq.checks import Axes, as_array, check_sizes, invalidate, numpy_for, require
+from jaxseq.core.checks import Axes, as_array, check_sizes, invalidate, numpy_for, require
 from jaxseq.ragged import layouts
-from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.levels import Capacity
 from jaxseq.ragged.segments import merge_axes
 

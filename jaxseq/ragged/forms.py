@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, HostOrDevice, Lengths, as_lengths, numpy_for, require
-from jaxseq.kernels import exporter
+from jaxseq.core.backends import exporter
+from jaxseq.core.checks import Axes, HostOrDevice, Lengths, as_lengths, numpy_for, require
 from jaxseq.ragged import layouts
-from jaxseq.ragged.core import Ragged, innermost_of, segments_of
+from jaxseq.ragged.array import Ragged, innermost_of, segments_of
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxseq.checks import (
+from jaxseq.core.checks import (
     Axes,
     HostOrDevice,
     Lengths,

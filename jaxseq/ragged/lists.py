@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxseq.checks import HostOrDevice, as_array, is_traced, numpy_for
+from jaxseq.core.checks import HostOrDevice, as_array, is_traced, numpy_for
 
 MAX_DEPTH = 32
 

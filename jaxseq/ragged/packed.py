@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxseq.checks import (
+from jaxseq.core.checks import (
     Axes,
     Lengths,
     as_array,
@@ -20,7 +20,7 @@ from jaxseq.checks import (
     numpy_for,
     require,
 )
-from jaxseq.ragged.core import Ragged, segments_of, unchecked
+from jaxseq.ragged.array import Ragged, segments_of, unchecked
 from jaxseq.ragged.segments import Segments, arange, offsets_of, poison, put_rows, take_rows
 
 

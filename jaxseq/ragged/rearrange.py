@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxseq.checks import (
+from jaxseq.core.checks import (
     Axes,
     Lengths,
     as_array,
@@ -22,7 +22,7 @@ from jaxseq.checks import (
     require,
 )
 from jaxseq.ragged import layouts, levels
-from jaxseq.ragged.core import (
+from jaxseq.ragged.array import (
     Ragged,
     innermost_of,
     replace_innermost,

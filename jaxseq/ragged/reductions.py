@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, as_array, check_choice, invalidate
-from jaxseq.numerics import wide_dtype
-from jaxseq.ragged.core import Ragged, innermost_of, replace_innermost, segments_of, unchecked
+from jaxseq.core.checks import Axes, as_array, check_choice, invalidate
+from jaxseq.core.numerics import accumulation_dtype
+from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of, unchecked
 from jaxseq.ragged.forms import RaggedForm, check_alike, check_tokens
 from jaxseq.ragged.segments import Segments, add_rows, peek_rows, poison, select_rows, take_rows
 
@@ -66,7 +66,7 @@ def sequence_scatter(base: Any, indices: Ragged, updates: Ragged) -> jax.Array:
 def sum_rows(values: Array, segments: Segments) -> Array:
     """Sums each sequence's rows, in at least 32 bits."""
     dtype = jnp.promote_types(values.dtype, jnp.int32)
-    dtype = wide_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+    dtype = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
     zeros = jnp.zeros((*segments.lengths.shape, *values.shape[1:]), dtype)
     return add_rows(zeros, segments.ids, values.astype(dtype))
 
@@ -82,7 +82,7 @@ def _pool(x: Ragged, mode: PoolMode) -> Array:
     else:
         pooled = sum_rows(values, segments)
         if mode != "sum":
-            counts = jnp.maximum(lengths, 1).astype(wide_dtype(pooled.dtype))
+            counts = jnp.maximum(lengths, 1).astype(accumulation_dtype(pooled.dtype))
             counts = counts if mode == "mean" else jnp.sqrt(counts)
             pooled /= jnp.expand_dims(counts, tuple(range(1, values.ndim)))
         if jnp.issubdtype(values.dtype, jnp.floating):
@@ -114,7 +114,7 @@ def _(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
 @jax.jit
 def _softmax(x: Ragged) -> Array:
     segments = segments_of(x)
-    values = x.values.astype(wide_dtype(x.values.dtype))
+    values = x.values.astype(accumulation_dtype(x.values.dtype))
     peak = _extreme(lax.stop_gradient(values), segments, "max")
     peak = peek_rows(jnp.maximum(peak, jnp.finfo(peak.dtype).min), segments.ids)
     weights = jnp.exp(select_rows(segments.live, values - peak, -jnp.inf))

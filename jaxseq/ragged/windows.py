@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, Lengths, as_lengths, check_sizes
-from jaxseq.numerics import add_bias, cast, compute_dtype, product
-from jaxseq.ragged.core import Ragged, innermost_of, segments_of
+from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes
+from jaxseq.core.numerics import add_bias, cast, compute_dtype, product
+from jaxseq.ragged.array import Ragged, innermost_of, segments_of
 from jaxseq.ragged.segments import Segments, arange, poison, select_rows
 
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxseq.checks import Axes, check_type
-from jaxseq.numerics import (
+from jaxseq.core.checks import Axes, check_type
+from jaxseq.core.numerics import (
+    accumulation_dtype,
     add_bias,
     cast,
     compute_dtype,
     product,
     sigmoid,
-    wide_dtype,
 )
 
 Activation: TypeAlias = Literal["tanh", "relu"]
@@ -54,7 +54,7 @@ class CellParams:
 
     def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Any:
         """Returns the state at the start of a sequence, with the leading axes `batch`."""
-        dtype = wide_dtype(self.input_kernel.dtype if dtype is None else dtype)
+        dtype = accumulation_dtype(self.input_kernel.dtype if dtype is None else dtype)
         return jnp.zeros((*batch, self.hidden_features), dtype)
 
     def axes(self, caller: str, name: str) -> Axes:
@@ -222,4 +222,4 @@ def step_cell(params: CellParams, state: Any, x: Array, dtype: DTypeLike | None 
 
 def _as_state_array(axes: Axes, name: str, state: Any, shape: str, dtype: DTypeLike) -> Array:
     axes.check(name, state, shape)
-    return jnp.asarray(state, wide_dtype(dtype))
+    return jnp.asarray(state, accumulation_dtype(dtype))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxseq.autodiff import floats, gradient_only_if
-from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import most_of_any_example, vary_like
-from jaxseq.numerics import add_trees, index_tree, stack_trees
+from jaxseq.core.autodiff import floats, gradient_only_if
+from jaxseq.core.backends import Implementation, run_kernel
+from jaxseq.core.loops import most_of_any_example, vary_like
+from jaxseq.core.numerics import add_trees, index_tree, stack_trees
 from jaxseq.ragged.segments import Segments, arange, select_rows, take_rows
 from jaxseq.recurrent.schedule import Plan, Schedule, make_plan
 from jaxseq.recurrent.sweep import (

@@ -9,8 +9,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxseq.checks import check_choice, check_sizes
-from jaxseq.numerics import symmetric_uniform
+from jaxseq.core.checks import check_choice, check_sizes
+from jaxseq.core.numerics import symmetric_uniform
 from jaxseq.recurrent.cells import Activation, GRUParams, LSTMParams, RNNParams
 
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, Lengths, check_sizes, check_type
-from jaxseq.kernels import Implementation
-from jaxseq.noise import Noise
-from jaxseq.numerics import cast, compute_dtype, index_tree, stack_trees
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
+from jaxseq.core.dropout import Noise
+from jaxseq.core.numerics import cast, compute_dtype, index_tree, stack_trees
 from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import arange, poison
 from jaxseq.recurrent.cells import Activation, CellParams

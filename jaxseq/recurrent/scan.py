@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxseq.checks import Axes, Lengths, check_type, is_traced
-from jaxseq.kernels import Implementation
-from jaxseq.loops import vary_like, varying_axes
-from jaxseq.numerics import cast, compute_dtype, index_tree
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Axes, Lengths, check_type, is_traced
+from jaxseq.core.loops import vary_like, varying_axes
+from jaxseq.core.numerics import cast, compute_dtype, index_tree
 from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import poison
 from jaxseq.recurrent.cells import BUILT_IN_CELLS

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxseq.loops import count_blocks, known, power_of_two, repeat, vary_like
+from jaxseq.core.loops import count_blocks, known, power_of_two, repeat, vary_like
 from jaxseq.ragged.segments import Segments, arange, offsets_of, peek_rows, put_rows
 
 T = TypeVar("T")

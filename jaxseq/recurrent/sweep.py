@@ -10,9 +10,9 @@ from jax import lax
 from jax.tree import map as tree_map
 from jaxtyping import Array, Int
 
-from jaxseq.autodiff import floats, pull_back
-from jaxseq.loops import after, most_of_any_example, vary_like
-from jaxseq.numerics import add_trees, index_tree, wide_dtype, zeros_like
+from jaxseq.core.autodiff import floats, pull_back
+from jaxseq.core.loops import after, most_of_any_example, vary_like
+from jaxseq.core.numerics import accumulation_dtype, add_trees, index_tree, zeros_like
 from jaxseq.ragged.segments import arange, merge_axes, peek_rows, put_rows, select_rows, take_rows
 from jaxseq.recurrent.schedule import Chunk, Plan, Schedule
 
@@ -125,7 +125,7 @@ def sweep_backward(
         return d_state, add_trees(d_cell, d_weights), d_initial, d_x
 
     d_state = zeros_like(peek_trees(d_final, schedule.loads))
-    carry = d_state, zeros_like(floats(cell), wide_dtype), d_final, zeros_like(floats(x))
+    carry = d_state, zeros_like(floats(cell), accumulation_dtype), d_final, zeros_like(floats(x))
     _, d_cell, d_initial, d_x = schedule.for_chunks(plan, run_chunk, carry, True)
     # A batch with no tokens may still make idle steps, over a row 0 that was never written.
     busy = schedule.segments.total > 0

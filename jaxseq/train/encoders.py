@@ -8,8 +8,8 @@ from flax import nnx
 
 from jaxseq import nn
 from jaxseq.attention.positions import sinusoidal_encoding
-from jaxseq.noise import Noise
-from jaxseq.ragged.core import Ragged
+from jaxseq.core.dropout import Noise
+from jaxseq.ragged.array import Ragged
 from jaxseq.train.config import Model
 
 _NORMAL = nnx.initializers.normal

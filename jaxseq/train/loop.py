@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxseq import parallel
-from jaxseq.loops import count_blocks
+from jaxseq.core.loops import count_blocks
 from jaxseq.train import report
 from jaxseq.train.checkpoints import Checkpoints
 from jaxseq.train.config import Config

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxseq.ragged.core import unchecked
+from jaxseq.ragged.array import unchecked
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
 from jaxseq.train.readers import Example, read_examples, to_example

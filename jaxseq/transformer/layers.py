@@ -13,15 +13,15 @@ from jaxtyping import Array
 
 from jaxseq.attention.cache import KVCache, MemoryCache
 from jaxseq.attention.kernel import attend
+from jaxseq.attention.masks import Sight
 from jaxseq.attention.multi_head import attend_with_cache, positions_of, project_keys
-from jaxseq.attention.sight import Sight
 from jaxseq.attention.tiles import Heads, Spans
-from jaxseq.kernels import Implementation, exporter
-from jaxseq.loops import vary_like
-from jaxseq.noise import Noise
-from jaxseq.numerics import stack_trees
+from jaxseq.core.backends import Implementation, exporter
+from jaxseq.core.dropout import Noise
+from jaxseq.core.loops import vary_like
+from jaxseq.core.numerics import stack_trees
 from jaxseq.ragged.segments import Segments, arange
-from jaxseq.tokenwise import Stage, map_tokens
+from jaxseq.ragged.tokenwise import Stage, map_tokens
 from jaxseq.transformer.params import LayerParams, Norm, StackParams
 
 _UNROLLED_LAYERS = 2

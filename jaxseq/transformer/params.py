@@ -16,8 +16,8 @@ from jaxseq.attention.projections import (
     LinearOptions,
     init_attention,
 )
-from jaxseq.checks import Axes, check_choice, check_sizes
-from jaxseq.numerics import add_bias, wide_dtype
+from jaxseq.core.checks import Axes, check_choice, check_sizes
+from jaxseq.core.numerics import accumulation_dtype, add_bias
 
 Activation: TypeAlias = Literal["relu", "gelu"] | Callable[[Array], Array]
 _ACTIVATIONS: dict[str, Any] = {
@@ -57,7 +57,7 @@ class Norm:
         for name, weight in (("scale", self.scale), ("bias", self.bias)):
             if weight is not None:
                 axes.check(name, weight, "features")
-        x = x.astype(wide_dtype(x.dtype))
+        x = x.astype(accumulation_dtype(x.dtype))
         return add_bias(jaxseq_normalize(x, self.scale.astype(x.dtype), self.epsilon), self.bias)
 
 

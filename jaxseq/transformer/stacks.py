@@ -7,11 +7,11 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxseq.attention.sight import Sight, Window, as_sight
-from jaxseq.checks import Axes, Lengths, check_type
-from jaxseq.kernels import Implementation
-from jaxseq.noise import Noise
-from jaxseq.numerics import cast, compute_dtype
+from jaxseq.attention.masks import Sight, Window, as_sight
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Axes, Lengths, check_type
+from jaxseq.core.dropout import Noise
+from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.transformer.layers import Context, run_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams

@@ -8,10 +8,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from jaxseq.attention.cache import check_cache, check_room, init_attention_cache
-from jaxseq.attention.sight import Sight, Window, as_sight
-from jaxseq.checks import Lengths, check_type
-from jaxseq.kernels import Implementation
-from jaxseq.numerics import cast, compute_dtype
+from jaxseq.attention.masks import Sight, Window, as_sight
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Lengths, check_type
+from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.transformer.layers import Context, LayerCache, remember, step_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxseq.ragged.core import Ragged
+from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.reductions import sequence_pool
 from jaxseq.train.encoders import Encoder
 from jaxseq.train.readers import Example

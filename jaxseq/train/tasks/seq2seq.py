@@ -13,7 +13,7 @@ from jaxseq import nn
 from jaxseq.attention.positions import sinusoidal_encoding
 from jaxseq.decoding.beam import beam_search
 from jaxseq.decoding.sampling import greedy_decode
-from jaxseq.ragged.core import Ragged
+from jaxseq.ragged.array import Ragged
 from jaxseq.train.encoders import Encoder, mode, transformer_options, with_positions
 from jaxseq.train.errors import UserError
 from jaxseq.train.readers import Example

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from jaxseq import nn
-from jaxseq.ragged.core import Ragged
+from jaxseq.ragged.array import Ragged
 from jaxseq.train.encoders import Encoder
 from jaxseq.train.readers import Example
 from jaxseq.train.tasks.base import Task, cross_entropy

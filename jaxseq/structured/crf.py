@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxseq.checks import Axes, Lengths, check_sizes, check_type
-from jaxseq.kernels import Implementation
-from jaxseq.numerics import cast, compute_dtype, wide_dtype
-from jaxseq.ragged.core import unchecked
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
+from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
+from jaxseq.ragged.array import unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_alike, check_tokens
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, peek_rows, poison, select_rows, take_rows
@@ -99,7 +99,7 @@ def _door(
 def _open(params: CRFParams, form: Form) -> tuple[Array, Array, Segments]:
     """Returns the transitions, and emissions that include the scores of starting and ending."""
     scores, segments = form.open()
-    params, scores = cast((params, scores), wide_dtype(compute_dtype(None, params, scores)))
+    params, scores = cast((params, scores), accumulation_dtype(compute_dtype(None, params, scores)))
     for at_edge, edge in (
         (segments.positions == 0, params.start),
         (segments.remaining == 0, params.end),

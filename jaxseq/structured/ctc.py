@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxseq.checks import Axes, Lengths, as_lengths, check_sizes, invalidate
-from jaxseq.loops import vary_like
-from jaxseq.numerics import wide_dtype
+from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes, invalidate
+from jaxseq.core.loops import vary_like
+from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged import layouts
-from jaxseq.ragged.core import Ragged, unchecked
+from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_tokens
 from jaxseq.ragged.rearrange import keep_tokens
 from jaxseq.ragged.reductions import sum_rows
@@ -109,7 +109,7 @@ def _loss(frames: Form, gold: Form, valid: Array, blank_id: int, bounds: tuple[A
 
     (logits, steps), (labels, marks) = frames.open(), gold.open()
     valid &= steps.valid & marks.valid
-    logits = logits.astype(wide_dtype(logits.dtype))
+    logits = logits.astype(accumulation_dtype(logits.dtype))
     padded = *pad(logits, steps, bounds[0]), *pad(labels, marks, bounds[1])
     # Optax's own floor of -1e5 is within a long sequence's reach. Its loop also starts from this
     # value, which must therefore vary across devices as the logits do.

@@ -7,8 +7,8 @@ from typing import Any, Literal, Protocol, TypeAlias, get_args
 import jax
 from jax import lax
 
-from jaxseq.autodiff import with_backward
-from jaxseq.checks import check_choice
+from jaxseq.core.autodiff import with_backward
+from jaxseq.core.checks import check_choice
 
 Implementation: TypeAlias = Literal["auto", "narrow", "wide", "reference"]
 """`"narrow"` works in cache-sized blocks and `"wide"` in few large ones. `"auto"` compiles the

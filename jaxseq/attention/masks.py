@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxseq.attention.tiles import Pattern, Spans
-from jaxseq.checks import Axes, Lengths, check_sizes
-from jaxseq.noise import Noise
+from jaxseq.core.checks import Axes, Lengths, check_sizes
+from jaxseq.core.dropout import Noise
 from jaxseq.ragged.forms import Form, PaddedForm, Sequences, as_form, check_alike
 from jaxseq.ragged.segments import Segments
 

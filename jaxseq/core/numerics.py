@@ -12,12 +12,12 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxseq.loops import vary_like
+from jaxseq.core.loops import vary_like
 
 T = TypeVar("T")
 
 
-def wide_dtype(dtype: DTypeLike) -> jnp.dtype:
+def accumulation_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The dtype of sums, recurrent state and softmax: never narrower than float32."""
     return jnp.promote_types(dtype, jnp.float32)
 
@@ -43,7 +43,7 @@ def product(x: Float[Array, "rows inner"], kernel: Float[Array, "inner outer"]) 
 
 @jax.custom_jvp
 def _product(x: Array, kernel: Array) -> Array:
-    return jnp.dot(x, kernel, preferred_element_type=wide_dtype(kernel.dtype))
+    return jnp.dot(x, kernel, preferred_element_type=accumulation_dtype(kernel.dtype))
 
 
 @partial(_product.defjvp, symbolic_zeros=True)

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxseq.loops import vary_like
+from jaxseq.core.loops import vary_like
 
 T = TypeVar("T")
 Arrays = Sequence[jax.Array]

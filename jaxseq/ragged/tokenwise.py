@@ -12,10 +12,10 @@ from jax import lax
 from jax.tree import map as tree_map
 from jaxtyping import Array, Int
 
-from jaxseq.autodiff import floats, pull_back
-from jaxseq.kernels import Implementation, run_kernel
-from jaxseq.loops import after, count_blocks, known, most_of_any_example, repeat
-from jaxseq.numerics import add_trees, cast_like, wide_dtype, zeros_like
+from jaxseq.core.autodiff import floats, pull_back
+from jaxseq.core.backends import Implementation, run_kernel
+from jaxseq.core.loops import after, count_blocks, known, most_of_any_example, repeat
+from jaxseq.core.numerics import accumulation_dtype, add_trees, cast_like, zeros_like
 from jaxseq.ragged.segments import arange, select_rows
 
 
@@ -101,7 +101,7 @@ class TokenMap:
             return d_params, _write(d_xs, start, d_rows)
 
         params, xs, _ = floats(tokens)
-        carry = zeros_like(params, wide_dtype), after(cotangents, zeros_like(xs))
+        carry = zeros_like(params, accumulation_dtype), after(cotangents, zeros_like(xs))
         # Last to first, so that the rows two chunks share end up with the earlier one's gradient.
         for run in reversed(runs):
             carry = repeat(run.chunks, partial(run_chunk, run), carry, reverse=True)

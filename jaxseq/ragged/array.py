@@ -12,8 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxseq import checks
-from jaxseq.checks import Axes, HostOrDevice, Lengths, as_array, as_lengths, is_traced, numpy_for
+from jaxseq.core import checks
+from jaxseq.core.checks import (
+    Axes,
+    HostOrDevice,
+    Lengths,
+    as_array,
+    as_lengths,
+    is_traced,
+    numpy_for,
+)
 from jaxseq.ragged import layouts, levels, lists
 from jaxseq.ragged.levels import Capacity
 from jaxseq.ragged.segments import (

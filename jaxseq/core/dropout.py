@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
-from jaxseq.checks import check_rate
+from jaxseq.core.checks import check_rate
 
 
 @jax.tree_util.register_dataclass

@@ -189,7 +189,7 @@ def checked(fn: Callable[P, T]) -> Callable[P, T]:
         >>> pad = jax.jit(lambda n: jaxseq.Ragged(jnp.ones(3), n).to_padded(3))
         >>> jaxseq.checked(pad)(jnp.array([2, 2]))
         Traceback (most recent call last):
-        jaxseq.checks.LengthError: Ragged: `lengths` sum to 4, but there are 3 rows...
+        jaxseq.core.checks.LengthError: Ragged: `lengths` sum to 4, but there are 3 rows...
     """
     reporting = checkify.checkify(fn)
 
