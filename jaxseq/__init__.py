@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from jaxseq import data, lod, parallel
 from jaxseq.attention.cache import KVCache, init_attention_cache
 from jaxseq.attention.dot_product import dot_product_attention, dot_product_attention_weights
-from jaxseq.attention.masks import SightOptions
+from jaxseq.attention.masks import MaskOptions
 from jaxseq.attention.multi_head import apply_attention, attention_weights, step_attention
 from jaxseq.attention.positions import rotary_encoding, sinusoidal_encoding
 from jaxseq.attention.projections import AttentionParams, HeadOptions, init_attention
@@ -83,12 +83,12 @@ __all__ = [
     "LayerOptions",
     "LayerParams",
     "LengthError",
+    "MaskOptions",
     "PackedSequence",
     "RNNParams",
     "Ragged",
     "RecurrentParams",
     "RunOptions",
-    "SightOptions",
     "StackParams",
     "TransformerCache",
     "TransformerParams",

@@ -132,8 +132,8 @@ def test_spare_rows_do_not_reach_a_learnt_scale():
 def test_a_query_with_no_keys_attends_to_zero():
     x, mask = normal(0, 1, 3, 1, 2), np.array([False, True, True]).reshape(1, 1, 1, 3)
 
-    def first(x, **sight):
-        return jaxseq.dot_product_attention(x, x, x, is_causal=True, **sight)[0, 0].sum()
+    def first(x, **masking):
+        return jaxseq.dot_product_attention(x, x, x, is_causal=True, **masking)[0, 0].sum()
 
     assert_zero(jax.value_and_grad(first)(x, mask=mask))
     assert_zero(jax.value_and_grad(first)(x, bias=np.where(mask, 0, -np.inf).astype("f")))

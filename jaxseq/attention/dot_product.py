@@ -1,18 +1,17 @@
 """Scaled dot-product attention on queries, keys and values that are already split into heads."""
 
-from functools import partial
 from typing import Any, NamedTuple, Unpack
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxseq.attention.dense import dense_weights
 from jaxseq.attention.kernel import attend
-from jaxseq.attention.masks import Sight, SightOptions, as_forms, as_sight
+from jaxseq.attention.masks import Masking, MaskOptions, as_forms, as_masking
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes
+from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
@@ -33,7 +32,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     implementation: Implementation = "auto",
-    **sight: Unpack[SightOptions],
+    **masking: Unpack[MaskOptions],
 ) -> Sequences:
     """Attends within each sequence, in memory that is linear in the tokens.
 
@@ -49,7 +48,7 @@ def dot_product_attention(
         dropout_rate: Applies to the attention weights.
         dropout_key: Needed if `dropout_rate` is not zero.
         implementation: How to run it; see `Implementation`.
-        **sight: See `SightOptions`.
+        **masking: See `MaskOptions`.
 
     Returns:
         Tokens `[heads, value_dim]` in the form of `query`. A query with no keys gets zero.
@@ -62,7 +61,7 @@ def dot_product_attention(
     axes = Axes("dot_product_attention")
     forms = as_forms(axes, (query, key, value), lengths, key_lengths, _TOKENS, batch_first)
     check_heads(axes.caller, axes["heads"], axes["key_heads"])
-    seen = as_sight(axes, forms[0], forms[1] or forms[0], **sight)
+    seen = as_masking(axes, forms[0], forms[1] or forms[0], **masking)
     noise = Noise.of(axes.caller, dropout_rate, dropout_key)
     return _attend(forms, seen, noise, scale, implementation)
 
@@ -75,7 +74,7 @@ def dot_product_attention_weights(
     key_lengths: Lengths | None = None,
     scale: float | None = None,
     batch_first: bool = True,
-    **sight: Unpack[SightOptions],
+    **masking: Unpack[MaskOptions],
 ) -> Float[Array, "batch heads time key_time"]:
     """Returns the weights of `dot_product_attention`, `[batch, heads, time, key_time]`.
 
@@ -85,7 +84,7 @@ def dot_product_attention_weights(
     tokens = (*_TOKENS[:2], None)
     forms = as_forms(axes, (query, key, None), lengths, key_lengths, tokens, batch_first)
     check_heads(axes.caller, axes["heads"], axes["key_heads"])
-    return _weights(forms, as_sight(axes, forms[0], forms[1] or forms[0], **sight), scale)
+    return _weights(forms, as_masking(axes, forms[0], forms[1] or forms[0], **masking), scale)
 
 
 def check_heads(caller: str, heads: int, key_heads: int) -> None:
@@ -124,22 +123,24 @@ def weights_of(heads: Heads, valid: Array) -> Array:
     return poison(weights.astype(query.dtype), valid)
 
 
-@partial(jax.jit, static_argnums=4)
-def _attend(forms: Any, sight: Sight, noise: Noise, scale: Any, implementation: Any) -> Sequences:
+@compiled("implementation")
+def _attend(
+    forms: Any, masking: Masking, noise: Noise, scale: Any, implementation: Any
+) -> Sequences:
     opened = Opened.of(forms)
-    y = attend(_heads(opened, sight, noise, scale), implementation)
+    y = attend(_heads(opened, masking, noise, scale), implementation)
     return forms[0].close(y, opened.queries, opened.valid)
 
 
-@jax.jit
-def _weights(forms: Any, sight: Sight, scale: Any) -> Array:
+@compiled()
+def _weights(forms: Any, masking: Masking, scale: Any) -> Array:
     opened = Opened.of(forms)
-    return weights_of(_heads(opened, sight, Noise(), scale), opened.valid)
+    return weights_of(_heads(opened, masking, Noise(), scale), opened.valid)
 
 
-def _heads(opened: Opened, sight: Sight, noise: Noise, scale: Any) -> Heads:
+def _heads(opened: Opened, masking: Masking, noise: Noise, scale: Any) -> Heads:
     query, key, value = cast(opened.rows, compute_dtype(None, opened.rows))
     scale = query.shape[2] ** -0.5 if scale is None else scale
     scaled = select_rows(opened.queries.live, query) * scale  # The scale may be learnt.
-    pattern = sight.pattern(opened.queries, opened.keys, noise)
+    pattern = masking.pattern(opened.queries, opened.keys, noise)
     return Heads(scaled.astype(query.dtype), key, value, pattern)

@@ -17,7 +17,7 @@ Window: TypeAlias = int | tuple[int | None, int | None] | None
 """How many positions a query sees before and after its own: one number for both, or a pair."""
 
 
-class SightOptions(TypedDict, total=False):
+class MaskOptions(TypedDict, total=False):
     """What each query sees, besides the lengths. All of these apply together.
 
     Attributes:
@@ -36,8 +36,8 @@ class SightOptions(TypedDict, total=False):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Sight:
-    """Checked `SightOptions`, and the static bounds on the query and key lengths."""
+class Masking:
+    """Checked `MaskOptions`, and the static bounds on the query and key lengths."""
 
     mask: Array | None
     bias: Array | None
@@ -53,7 +53,7 @@ class Sight:
         )
 
 
-def as_sight(
+def as_masking(
     axes: Axes,
     queries: Form,
     keys: Form | None,
@@ -64,8 +64,8 @@ def as_sight(
     window: Window = None,
     mask: Array | None = None,
     bias: Array | None = None,
-) -> Sight:
-    """Checks `SightOptions`, whose names have `prefix` for the caller. Cached keys are `None`."""
+) -> Masking:
+    """Checks `MaskOptions`, whose names have `prefix` for the caller. Cached keys are `None`."""
     if not isinstance(is_causal, bool):
         raise TypeError(f"{axes.caller}: `is_causal` must be True or False, got {is_causal!r}.")
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
@@ -82,7 +82,7 @@ def as_sight(
         full = {"batch": axes["batch"], "heads": axes["heads"], "queries": bounds[0]}
         _check_dense(axes.caller, prefix + name, dense, kind, full | {"keys": bounds[1]})
     fill = queries.fill, 0.5 if keys is None else keys.fill
-    return Sight(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds, fill)
+    return Masking(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds, fill)
 
 
 def as_forms(

@@ -4,18 +4,18 @@ import dataclasses
 from functools import partial
 from typing import Any, Unpack
 
-import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxseq.attention.cache import KVCache, check_cache, check_room
 from jaxseq.attention.dot_product import Opened, weights_of
 from jaxseq.attention.kernel import attend
-from jaxseq.attention.masks import Sight, SightOptions, Window, as_forms, as_sight
+from jaxseq.attention.masks import Masking, MaskOptions, Window, as_forms, as_masking
 from jaxseq.attention.projections import AttentionParams
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_type
+from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences, as_form
@@ -38,7 +38,7 @@ def apply_attention(
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-    **sight: Unpack[SightOptions],
+    **masking: Unpack[MaskOptions],
 ) -> Sequences:
     """Runs multi-head attention from `init_attention`.
 
@@ -54,7 +54,7 @@ def apply_attention(
         dropout_key: Needed if `dropout_rate` is not zero.
         dtype: The dtype of products and outputs. Softmax is never narrower than float32.
         implementation: How to run it; see `Implementation`.
-        **sight: See `SightOptions`.
+        **masking: See `MaskOptions`.
 
     Returns:
         Tokens `[features]` in the form of `query`.
@@ -67,7 +67,7 @@ def apply_attention(
     check_type("apply_attention", "params", params, AttentionParams)
     axes = params.axes("MultiHeadAttention")
     forms = as_forms(axes, (query, key, value), lengths, key_lengths, _TOKENS, batch_first)
-    seen = as_sight(axes, forms[0], forms[1] or forms[0], **sight)
+    seen = as_masking(axes, forms[0], forms[1] or forms[0], **masking)
     noise = Noise.of(axes.caller, dropout_rate, dropout_key)
     dtype = compute_dtype(dtype, params, [form.dtype for form in forms if form])
     return _apply(params, forms, seen, noise, None, dtype, implementation)[1]
@@ -81,7 +81,7 @@ def attention_weights(
     lengths: Lengths | None = None,
     key_lengths: Lengths | None = None,
     batch_first: bool = True,
-    **sight: Unpack[SightOptions],
+    **masking: Unpack[MaskOptions],
 ) -> Float[Array, "batch heads time key_time"]:
     """Returns the weights of `apply_attention` before dropout, `[batch, heads, time, key_time]`.
 
@@ -91,7 +91,7 @@ def attention_weights(
     axes = params.axes("attention_weights")
     tokens = (*_TOKENS[:2], None)
     forms = as_forms(axes, (query, key, None), lengths, key_lengths, tokens, batch_first)
-    return _weights(params, forms, as_sight(axes, forms[0], forms[1] or forms[0], **sight))
+    return _weights(params, forms, as_masking(axes, forms[0], forms[1] or forms[0], **masking))
 
 
 def step_attention(
@@ -117,7 +117,7 @@ def step_attention(
         axes.bind(width, axes["features"], "x")
     check_cache(axes, "cache", cache)
     check_room(axes.caller, cache, form.lengths)
-    seen = as_sight(axes, form, None, is_causal=True, window=window)
+    seen = as_masking(axes, form, None, is_causal=True, window=window)
     dtype = compute_dtype(dtype, params, form.dtype)
     return _apply(params, (form, None, None), seen, Noise(), cache, dtype, implementation)
 
@@ -130,7 +130,7 @@ def positions_of(segments: Segments, cache: KVCache | None) -> Array:
 def attend_with_cache(
     projected: tuple[Array, Array, Array],
     segments: tuple[Segments, Segments],
-    sight: Sight,
+    masking: Masking,
     noise: Noise,
     cache: KVCache | None,
     implementation: Implementation,
@@ -138,10 +138,12 @@ def attend_with_cache(
     """Attends to the given keys and, if there is a cache, to those before them."""
     (query, key, value), (queries, keys) = projected, segments
     if cache is None:
-        return None, attend(Heads(*projected, sight.pattern(queries, keys, noise)), implementation)
+        return None, attend(
+            Heads(*projected, masking.pattern(queries, keys, noise)), implementation
+        )
     extended = cache.append(key, value, keys)
-    pattern = sight.pattern(queries, extended.spans, noise, cache.lengths)
-    pattern = dataclasses.replace(pattern, bounds=(sight.bounds[0], cache.max_length))
+    pattern = masking.pattern(queries, extended.spans, noise, cache.lengths)
+    pattern = dataclasses.replace(pattern, bounds=(masking.bounds[0], cache.max_length))
     heads = Heads(query.astype(cache.keys.dtype), *extended.flat(), pattern)
     return extended, attend(heads, implementation)
 
@@ -159,11 +161,11 @@ def _merge(params: AttentionParams, attended: Array) -> Array:
     return params.merge(attended).astype(params.output.kernel.dtype)
 
 
-@partial(jax.jit, static_argnums=(5, 6))
+@compiled("dtype", "implementation")
 def _apply(
     params: AttentionParams,
     forms: tuple[Form, Form | None, Form | None],
-    sight: Sight,
+    masking: Masking,
     noise: Noise,
     cache: KVCache | None,
     dtype: DTypeLike,
@@ -177,15 +179,15 @@ def _apply(
         run(_project_queries, params, (positions_of(queries, cache), query), queries.total),
         *run(project_keys, params, (positions_of(keys, cache), *sources), keys.total),
     )
-    cache, y = attend_with_cache(projected, (queries, keys), sight, noise, cache, implementation)
+    cache, y = attend_with_cache(projected, (queries, keys), masking, noise, cache, implementation)
     valid = valid if cache is None else cache.valid
     return cache, forms[0].close(run(_merge, params, y, queries.total), queries, valid)
 
 
-@jax.jit
-def _weights(params: AttentionParams, forms: Any, sight: Sight) -> Array:
+@compiled()
+def _weights(params: AttentionParams, forms: Any, masking: Masking) -> Array:
     (query, key, _), queries, keys, valid = Opened.of(forms)
     params = cast(params, compute_dtype(None, params, query, key))
     query = params.queries(select_rows(queries.live, query), queries.positions)
     key = params.keys(select_rows(keys.live, key), keys.positions)
-    return weights_of(Heads(query, key, key, sight.pattern(queries, keys, Noise())), valid)
+    return weights_of(Heads(query, key, key, masking.pattern(queries, keys, Noise())), valid)

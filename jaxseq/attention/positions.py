@@ -1,19 +1,18 @@
 """Encodings of position. `Ragged.positions` restarts in each sequence."""
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxseq.core.checks import Axes, check_sizes
+from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype
 
 
-@partial(jax.jit, static_argnames=("features", "base", "dtype"))
+@compiled("features", "base", "dtype")
 def sinusoidal_encoding(
     positions: Int[Array, "*shape"],
     features: int,
@@ -35,7 +34,7 @@ def sinusoidal_encoding(
     return jnp.where(even, jnp.sin(angles), jnp.cos(angles)).astype(dtype)
 
 
-@partial(jax.jit, static_argnames="base")
+@compiled("base")
 def rotary_encoding(
     x: Float[Array, "rows heads dim"], positions: Int[Array, " rows"], *, base: float = 10_000.0
 ) -> Float[Array, "rows heads dim"]:

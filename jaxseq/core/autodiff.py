@@ -3,13 +3,14 @@
 JAX cannot reverse a loop whose trip count is data, so the fast paths bring their own backward
 pass. `jax.custom_vjp` would forbid `jax.jvp` and reverse-over-reverse. Here the tangent map is a
 primitive instead. Evaluating it differentiates the fast forward pass, transposing it runs the fast
-backward pass, and derivatives of either come from a plain reference implementation.
+backward pass. Second derivatives are symmetric, so the derivatives of either pass, in either mode,
+need only forward mode through those same loops. Their cost therefore follows the tokens too.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,31 +46,92 @@ def gradient_only_if(flag: jax.Array, tree: T) -> T:
     return jax.tree.map(guard, tree)
 
 
-def with_backward(
-    forward: Callable[..., Any], backward: Callable[..., Any], reference: Callable[..., Any], x: Any
-) -> Any:
-    """Returns `forward`'s outputs at `x`. The three functions are those of a `Kernel`."""
-    passes = _Passes(lambda x: forward(x, save=False)[0], backward, reference)
+class Passes(Protocol):
+    """A function of a pytree, and its gradient. See `jaxseq.core.backends.Kernel`."""
+
+    def forward(self, inputs: Any, save: bool) -> tuple[Any, Any]: ...
+
+    def backward(self, inputs: Any, outputs: Any, saved: Any, cotangents: Any) -> Any: ...
+
+
+def with_backward(passes: Passes, inputs: Any) -> Any:
+    """Returns the outputs of the forward pass, which JAX can then differentiate to any order."""
 
     def differentiate(primals: Any, tangents: Any) -> tuple[Any, Any]:
         outputs, saved = run_saving(*primals)
         pushed = _push_forward(passes, primals[0], outputs, saved, tangents[0])
-        # Higher derivatives come from the reference, which does not read what was saved.
+        # Higher derivatives run the forward pass again, so what was saved needs no tangent.
         return (outputs, saved), (pushed, jax.tree.map(_no_tangent, saved))
 
-    run = jax.custom_jvp(passes.forward)
-    run_saving = jax.custom_jvp(lambda x: forward(x, save=True))
+    run = jax.custom_jvp(lambda inputs: _forward(passes, inputs, False)[0])
+    run_saving = jax.custom_jvp(lambda inputs: _forward(passes, inputs, True))
     run_saving.defjvp(differentiate, symbolic_zeros=True)
     run.defjvp(lambda *both: tuple(pair[0] for pair in differentiate(*both)), symbolic_zeros=True)
     # Gradients of replicated inputs must be summed across devices out here: inside, each device
     # makes its own number of trips, and a collective would hang.
-    return run(vary_like(x, x))
+    return run(vary_like(inputs, inputs))
 
 
-class _Passes(NamedTuple):
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
-    reference: Callable[..., Any]
+def _forward(passes: Passes, inputs: Any, save: bool) -> tuple[Any, Any]:
+    # JAX traces derivative rules late, when the caller's promotion setting is back in force.
+    with jax.numpy_dtype_promotion("standard"):
+        return passes.forward(inputs, save)
+
+
+def _backward(passes: Passes, inputs: Any, outputs: Any, saved: Any, cotangents: Arrays) -> Arrays:
+    """The backward pass, from and to lists with an entry for each float leaf."""
+    tree = jax.tree.structure(floats(outputs))
+    with jax.numpy_dtype_promotion("standard"):
+        pulled = passes.backward(inputs, outputs, saved, jax.tree.unflatten(tree, cotangents))
+    return vary_like(jax.tree.leaves(pulled), inputs)
+
+
+def _vjp(passes: Passes, inputs: Any, cotangents: Arrays) -> Arrays:
+    return _backward(passes, inputs, *_forward(passes, inputs, True), cotangents)
+
+
+def _slope(fn: Callable[[Any], Any], inputs: Any, tangents: Sequence[jax.Array | None]) -> Arrays:
+    """Forward mode, with an entry in `tangents` for each float leaf. `None` holds one still."""
+    leaves, tree = jax.tree.flatten(floats(inputs))
+    moving = [None if dot is None else x for x, dot in zip(leaves, tangents, strict=True)]
+    point, direction = (jax.tree.unflatten(tree, x) for x in (moving, tangents))
+    return jax.tree.leaves(
+        jax.jvp(partial(_on_floats, fn, (inputs,)), ((point,),), ((direction,),))[1]
+    )
+
+
+def _jvp(passes: Passes, inputs: Any, tangents: Sequence[jax.Array | None]) -> Arrays:
+    return _slope(lambda x: _forward(passes, x, False)[0], inputs, tangents)
+
+
+def _hessian_product(passes: Passes, inputs: Any, cotangents: Arrays, tangents: Any) -> Arrays:
+    return _slope(lambda x: _vjp(passes, x, cotangents), inputs, tangents)
+
+
+class _Jvp(NamedTuple):
+    """The passes of `(inputs, tangents) -> the tangents of the outputs`."""
+
+    of: Passes
+
+    def forward(self, inputs: Any, save: bool) -> tuple[Any, Any]:
+        return _jvp(self.of, *inputs), None
+
+    def backward(self, inputs: Any, outputs: Any, saved: Any, cotangents: Any) -> Any:
+        point, tangents = inputs
+        d_tangents = compress(_vjp(self.of, point, cotangents), (x is not None for x in tangents))
+        return _hessian_product(self.of, point, cotangents, tangents), list(d_tangents)
+
+
+class _Vjp(NamedTuple):
+    """The passes of `(inputs, cotangents) -> the cotangents of the inputs`."""
+
+    of: Passes
+
+    def forward(self, inputs: Any, save: bool) -> tuple[Any, Any]:
+        return _vjp(self.of, *inputs), None
+
+    def backward(self, inputs: Any, outputs: Any, saved: Any, cotangents: Any) -> Any:
+        return _hessian_product(self.of, *inputs, cotangents), _jvp(self.of, inputs[0], cotangents)
 
 
 def _is_float(leaf: Any) -> bool:
@@ -87,45 +149,34 @@ def _on_floats(fn: Callable[..., Any], args: tuple[Any, ...], replaced: tuple[An
     return floats(fn(*merged))
 
 
-def _push_forward(passes: _Passes, inputs: Any, outputs: Any, saved: Any, tangents: Any) -> Any:
+def _push_forward(passes: Passes, inputs: Any, outputs: Any, saved: Any, tangents: Any) -> Any:
     """Binds the tangent map at `inputs`."""
     tangents = jax.tree.leaves(tangents)
     moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
     moving_floats = list(compress(moving, map(_is_float, jax.tree.leaves(inputs))))
     # The float outputs go first, where the primitive finds the types of its results.
-    results, result_tree = jax.tree.flatten(floats(outputs))
+    results = jax.tree.leaves(floats(outputs))
     constants, constant_tree = jax.tree.flatten((results, inputs, outputs, saved))
 
-    def restrict(fn: Callable[..., Any], constants: Arrays) -> tuple[Callable[..., Any], Arrays]:
-        """Returns `fn` as a function of the moving inputs alone, and those inputs."""
-        leaves, tree = jax.tree.flatten(jax.tree.unflatten(constant_tree, constants)[1])
+    def known(constants: Arrays) -> tuple[Any, Any, Any]:
+        return jax.tree.unflatten(constant_tree, constants)[1:]
 
-        def of_moving(moved: Arrays) -> Arrays:
-            new = iter(moved)
-            merged = [next(new) if m else leaf for m, leaf in zip(moving, leaves, strict=True)]
-            return jax.tree.leaves(floats(fn(jax.tree.unflatten(tree, merged))))
+    def for_every_float(tangents: Arrays) -> list[jax.Array | None]:
+        remaining = iter(tangents)
+        return [next(remaining) if moves else None for moves in moving_floats]
 
-        return of_moving, list(compress(leaves, moving))
-
-    def push_through(fn: Callable[..., Any], constants: Arrays, tangents: Arrays) -> Arrays:
-        of_moving, point = restrict(fn, constants)
-        return jax.jvp(of_moving, (point,), (list(tangents),))[1]
-
-    def pull_by_reference(constants: Arrays, cotangents: Arrays) -> Arrays:
-        return jax.vjp(*restrict(passes.reference, constants))[1](list(cotangents))[0]
-
-    @jax.custom_jvp
     def push(constants: Arrays, tangents: Arrays) -> Arrays:
-        return push_through(passes.forward, constants, tangents)
+        return with_backward(_Jvp(passes), (known(constants)[0], for_every_float(tangents)))
+
+    def pull_differentiably(constants: Arrays, cotangents: Arrays) -> Arrays:
+        pulled = with_backward(_Vjp(passes), (known(constants)[0], list(cotangents)))
+        return list(compress(pulled, moving_floats))
 
     @jax.custom_jvp
     def pull(constants: Arrays, cotangents: Arrays) -> Arrays:
-        _, *known = jax.tree.unflatten(constant_tree, constants)
-        pulled = passes.backward(*known, jax.tree.unflatten(result_tree, cotangents))
-        return list(compress(jax.tree.leaves(pulled), moving_floats))
+        return list(compress(_backward(passes, *known(constants), cotangents), moving_floats))
 
-    push.defjvp(partial(jax.jvp, partial(push_through, passes.reference)))
-    pull.defjvp(partial(jax.jvp, pull_by_reference))
+    pull.defjvp(partial(jax.jvp, pull_differentiably))
 
     operands = compress(tangents, moving)
     sizes = (len(results), len(constants))
@@ -137,7 +188,7 @@ def _evaluate(*args: jax.Array, push: LinearMap, pull: LinearMap, sizes: tuple[i
     return push(args[: sizes[1]], args[sizes[1] :])
 
 
-def _jvp(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
+def _differentiate(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
     filled = [
         ad.instantiate_zeros(tangent) if _is_float(x) else np.zeros(x.shape, jax.dtypes.float0)
         for x, tangent in zip(primals, tangents, strict=True)
@@ -183,6 +234,6 @@ _linear_p.multiple_results = True
 _linear_p.def_impl(_evaluate)
 _linear_p.def_abstract_eval(lambda *types, push, pull, sizes: types[: sizes[0]])
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))
-ad.primitive_jvps[_linear_p] = _jvp
+ad.primitive_jvps[_linear_p] = _differentiate
 ad.primitive_transposes[_linear_p] = _transpose
 batching.primitive_batchers[_linear_p] = _batch

@@ -1,8 +1,9 @@
-"""Chooses how a kernel runs: by platform, plainly, or as an exporter asks."""
+"""Operations that can run in several ways, and the choice among them."""
 
+import abc
+import dataclasses
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal, Protocol, TypeAlias, get_args
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, get_args
 
 import jax
 from jax import lax
@@ -10,31 +11,47 @@ from jax import lax
 from jaxseq.core.autodiff import with_backward
 from jaxseq.core.checks import check_choice
 
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
+
 Implementation: TypeAlias = Literal["auto", "narrow", "wide", "reference"]
-"""`"narrow"` works in cache-sized blocks and `"wide"` in few large ones. `"auto"` compiles the
-first for CPUs and the second for accelerators. `"reference"` is plain and slow."""
+"""`"narrow"` is the CPU's back end, which works in cache-sized blocks, and `"wide"` is the
+accelerators', which works in a few large ones. `"auto"` takes the one for the platform that it is
+compiled for. `"reference"` is plain and slow."""
 
 
-class Kernel(Protocol):
-    """One function of a pytree, written plainly and written fast. It closes over no tracer."""
+class Backend(abc.ABC, Generic[Inputs, Outputs]):
+    """One way to run an operation. The inputs are a pytree, whose static fields hold options."""
 
-    def reference(self, inputs: Any) -> Any:
-        """Returns the outputs, by operations that JAX can differentiate."""
+    def refusal(self, inputs: Inputs) -> str | None:
+        """Why this back end cannot take the call, or `None` if it can."""
+        return None
 
-    def forward(self, inputs: Any, *, save: bool, wide: bool) -> tuple[Any, Any]:
-        """Returns the outputs and, if `save`, what `backward` needs."""
+    @abc.abstractmethod
+    def __call__(self, inputs: Inputs) -> Outputs:
+        """Returns the outputs, differentiably to any order."""
 
-    def backward(
-        self, inputs: Any, outputs: Any, saved: Any, cotangents: Any, *, wide: bool
-    ) -> Any:
+
+class Kernel(Backend[Inputs, Outputs]):
+    """A back end whose loops JAX cannot reverse, so that it brings its own backward pass."""
+
+    @abc.abstractmethod
+    def forward(self, inputs: Inputs, save: bool) -> tuple[Outputs, Any]:
+        """Returns the outputs and, if `save`, a pytree of the residuals that `backward` needs."""
+
+    @abc.abstractmethod
+    def backward(self, inputs: Inputs, outputs: Outputs, saved: Any, cotangents: Outputs) -> Inputs:
         """Maps the cotangents of `floats(outputs)` to those of `floats(inputs)`."""
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        return with_backward(self, inputs)
 
 
 class Exporter(Protocol):
-    """A target other than XLA, which has kernels of its own and shapes that follow data."""
+    """An export in progress. Unlike XLA, its target allows shapes that follow the data."""
 
-    def run(self, kernel: Kernel, inputs: Any) -> Any:
-        """Returns the kernel's outputs."""
+    backend: str
+    """The name under which it has entered its own back ends."""
 
     def size(self, value: jax.Array) -> Any:
         """Returns a symbolic dimension that equals the scalar `value`."""
@@ -44,20 +61,64 @@ class Exporter(Protocol):
 exporter = jax.make_user_context(default_value=None)
 
 
-def run_kernel(kernel: Kernel, inputs: Any, implementation: Implementation) -> Any:
-    """Runs `kernel`, differentiably to any order."""
-    check_choice("jaxseq", "implementation", implementation, get_args(Implementation))
+@dataclasses.dataclass(frozen=True)
+class Operation(Generic[Inputs, Outputs]):
+    """A function with interchangeable back ends, by name. `"reference"` takes every call."""
+
+    name: str
+    backends: dict[str, Backend[Inputs, Outputs]]
+
+    def __call__(self, inputs: Inputs, implementation: Implementation) -> Outputs:
+        check_choice(self.name, "implementation", implementation, get_args(Implementation))
+        name = implementation if exporter.value is None else exporter.value.backend
+        backend = self._automatic(inputs) if name == "auto" else self.backends[name]
+        if reason := backend.refusal(inputs):
+            raise ValueError(f"{self.name}: the {name!r} back end cannot take this call: {reason}.")
+        return backend(inputs)
+
+    def _automatic(self, inputs: Inputs) -> Backend[Inputs, Outputs]:
+        cpu, accelerator = self.backends["narrow"], self.backends["wide"]
+        if cpu.refusal(inputs) or accelerator.refusal(inputs):
+            return self.backends["reference"]
+        assert isinstance(cpu, Kernel) and isinstance(accelerator, Kernel)
+        return _ByPlatform(cpu, accelerator)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByPlatform(Kernel[Inputs, Outputs]):
+    """Traces both kernels, since the platform is known only when the program is compiled."""
+
+    cpu: Kernel[Inputs, Outputs]
+    accelerator: Kernel[Inputs, Outputs]
+
+    def forward(self, inputs: Inputs, save: bool) -> tuple[Outputs, Any]:
+        return self._choose(lambda kernel: kernel.forward(inputs, save))
+
+    def backward(self, inputs: Inputs, outputs: Outputs, saved: Any, cotangents: Outputs) -> Inputs:
+        return self._choose(lambda kernel: kernel.backward(inputs, outputs, saved, cotangents))
+
+    def _choose(self, run: Callable[[Kernel[Inputs, Outputs]], Any]) -> Any:
+        return lax.platform_dependent(
+            cpu=lambda: run(self.cpu), default=lambda: run(self.accelerator)
+        )
+
+
+def run_kernel(kernel: Any, inputs: Any, implementation: Implementation) -> Any:
+    """Runs an operation that is not yet split into back ends."""
     if exporter.value is not None:
         return exporter.value.run(kernel, inputs)
-    if implementation == "reference":
-        return kernel.reference(inputs)
+    plain = type("Plain", (Backend,), {"__call__": lambda _, x: kernel.reference(x)})()
+    backends = {"narrow": _Flagged(kernel, False), "wide": _Flagged(kernel, True)}
+    return Operation("jaxseq", {"reference": plain, **backends})(inputs, implementation)
 
-    def on_platform(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        narrow, wide = (partial(method, **options, wide=wide) for wide in (False, True))
-        if implementation == "auto":
-            return lax.platform_dependent(*args, cpu=narrow, default=wide)
-        return (wide if implementation == "wide" else narrow)(*args)
 
-    forward = partial(on_platform, kernel.forward)
-    backward = partial(on_platform, kernel.backward)
-    return with_backward(forward, backward, kernel.reference, inputs)
+@dataclasses.dataclass(frozen=True)
+class _Flagged(Kernel[Any, Any]):
+    kernel: Any
+    wide: bool
+
+    def forward(self, inputs: Any, save: bool) -> tuple[Any, Any]:
+        return self.kernel.forward(inputs, save=save, wide=self.wide)
+
+    def backward(self, inputs: Any, outputs: Any, saved: Any, cotangents: Any) -> Any:
+        return self.kernel.backward(inputs, outputs, saved, cotangents, wide=self.wide)

@@ -13,8 +13,8 @@ from onnx_ir.passes import common
 
 from jaxseq.core.backends import exporter
 from jaxseq.onnx.graph import Graph, is_static
-from jaxseq.onnx.layers import OnnxExporter
 from jaxseq.onnx.lowering import lower
+from jaxseq.onnx.sizes import OnnxExporter
 
 _IR_VERSION = 10
 _MOST_AXES_TO_TELL_APART = 6

@@ -22,6 +22,7 @@ from jaxseq.core.checks import (
     is_traced,
     numpy_for,
 )
+from jaxseq.core.compiling import compiled
 from jaxseq.ragged import layouts, levels, lists
 from jaxseq.ragged.levels import Capacity
 from jaxseq.ragged.segments import (
@@ -367,7 +368,7 @@ def _empty_spare(x: Any, outer_lengths: HostOrDevice) -> Any:
     return unchecked(_empty_spare(x.values, lengths), lengths)
 
 
-@jax.jit
+@compiled()
 def _fill_spare_rows(x: Ragged) -> jax.Array:
     """Stands a real token in for spare rows: zeros could make a function's gradient NaN."""
     live = segments_of(x).live
@@ -375,7 +376,7 @@ def _fill_spare_rows(x: Ragged) -> jax.Array:
     return select_rows(live, x.values, stand_in)
 
 
-@jax.jit
+@compiled()
 def _clear_spare_rows(x: Ragged) -> jax.Array:
     segments = segments_of(x)
     return poison(select_rows(segments.live, x.values), segments.valid)

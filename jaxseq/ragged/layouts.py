@@ -1,12 +1,11 @@
 """Moves rows between the flat layout and the others. Callers have checked the arguments."""
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxseq.core.compiling import compiled
 from jaxseq.ragged.segments import (
     Segments,
     arange,
@@ -18,7 +17,7 @@ from jaxseq.ragged.segments import (
 )
 
 
-@partial(jax.jit, static_argnames="capacity")
+@compiled("capacity")
 def gather_spans(
     values: Array, starts: Int[Array, " batch"], lengths: Int[Array, " batch"], capacity: int
 ) -> Array:
@@ -28,14 +27,14 @@ def gather_spans(
     return poison(take_rows(values, rows, segments.live), segments.valid)
 
 
-@partial(jax.jit, static_argnames="capacity")
+@compiled("capacity")
 def unpad(padded: Array, lengths: Int[Array, " batch"], capacity: int) -> Array:
     """`[batch, time, ...]` to `[capacity, ...]`."""
     batch, time = padded.shape[:2]
     return gather_spans(merge_axes(padded), arange(batch) * time, lengths, capacity)
 
 
-@partial(jax.jit, static_argnames="time")
+@compiled("time")
 def pad(values: Array, lengths: Int[Array, " batch"], time: int, fill_value: Any = None) -> Array:
     """`[rows, ...]` to `[batch, time, ...]`, filled with zeros unless told otherwise."""
     segments = Segments.of(lengths, values.shape[0])
@@ -47,7 +46,7 @@ def pad(values: Array, lengths: Int[Array, " batch"], time: int, fill_value: Any
     return poison(padded, segments.valid)
 
 
-@partial(jax.jit, static_argnames="capacity")
+@compiled("capacity")
 def compact(values: Array, keep: Bool[Array, " rows"], capacity: int) -> Array:
     """Moves the rows to keep to the front of `capacity` rows, in order."""
     targets = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, -1)

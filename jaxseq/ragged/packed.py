@@ -1,7 +1,6 @@
 """PyTorch's `PackedSequence` and the functions that go with it."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from jaxseq.core.checks import (
     numpy_for,
     require,
 )
+from jaxseq.core.compiling import compiled
 from jaxseq.ragged.array import Ragged, segments_of, unchecked
 from jaxseq.ragged.segments import Segments, arange, offsets_of, poison, put_rows, take_rows
 
@@ -134,7 +134,7 @@ def packed_rows(packed: PackedSequence, segments: Segments) -> Int[Array, " rows
     return jnp.where(segments.valid, jnp.where(segments.live, rows, -1), arange(rows.shape[0]))
 
 
-@jax.jit
+@compiled()
 def unpack(packed: PackedSequence) -> Ragged:
     """Returns a checked `packed` as a `Ragged` of the same capacity."""
     lengths = packed_lengths(packed)
@@ -149,7 +149,7 @@ def repack(packed: PackedSequence, segments: Segments, values: Array) -> Array:
     return take_rows(values, sources)
 
 
-@partial(jax.jit, static_argnames="time")
+@compiled("time")
 def _pack(x: Ragged, time: int) -> PackedSequence:
     segments = segments_of(x)
     order = jnp.argsort(-segments.lengths).astype(jnp.int32)

@@ -1,10 +1,8 @@
 """Operations that move, copy or remove the tokens of each innermost sequence."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -21,6 +19,7 @@ from jaxseq.core.checks import (
     is_traced,
     require,
 )
+from jaxseq.core.compiling import compiled
 from jaxseq.ragged import layouts, levels
 from jaxseq.ragged.array import (
     Ragged,
@@ -172,13 +171,13 @@ def _down_to(y: Ragged, level: int) -> Ragged:
     return unchecked(values, y.lengths)
 
 
-@jax.jit
+@compiled()
 def _reverse(x: Ragged) -> Array:
     segments = segments_of(x)
     return poison(take_rows(x.values, segments.mirrored, segments.live), segments.valid)
 
 
-@jax.jit
+@compiled()
 def _spread(x: Array, counts: Ragged) -> Array:
     segments = segments_of(counts)
     return poison(segments.spread(x), segments.valid)
@@ -189,7 +188,7 @@ def _sum_lengths(batches: list[Ragged], xp: Any) -> Any:
     return xp.where((lengths < 0).any(), -1, lengths.sum(0)).astype(np.int32)
 
 
-@jax.jit
+@compiled()
 def _concat(batches: list[Ragged], valid: Array) -> Ragged:
     parts = [segments_of(x) for x in batches]
     count = len(batches) * batches[0].lengths.shape[0]
@@ -204,7 +203,7 @@ def _concat(batches: list[Ragged], valid: Array) -> Ragged:
     return unchecked(joined, invalidate(_sum_lengths(batches, jnp), valid))
 
 
-@jax.jit
+@compiled()
 def _erase(x: Ragged, tokens: Array) -> Ragged:
     return keep_tokens(x, ~(x.values[:, None] == tokens[None, :]).any(1))
 
@@ -220,7 +219,7 @@ def keep_tokens(x: Ragged, keep: Array) -> Ragged:
     )
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled("features")
 def _reshape(values: Array, lengths: Array, features: int) -> Array:
     rows = (values.size + features - 1) // features
     values = levels.extend(values.reshape(values.size), rows * features).reshape(rows, features)

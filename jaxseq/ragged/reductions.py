@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxseq.core.checks import Axes, as_array, check_choice, invalidate
+from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of, unchecked
 from jaxseq.ragged.forms import RaggedForm, check_alike, check_tokens
@@ -71,7 +72,7 @@ def sum_rows(values: Array, segments: Segments) -> Array:
     return add_rows(zeros, segments.ids, values.astype(dtype))
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled("mode")
 def _pool(x: Ragged, mode: PoolMode) -> Array:
     values, segments = x.values, segments_of(x)
     lengths, filled = segments.lengths, segments.lengths > 0
@@ -111,7 +112,7 @@ def _(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return extreme, (tangent / jnp.maximum(sum_rows(hit, segments), 1)).astype(values.dtype)
 
 
-@jax.jit
+@compiled()
 def _softmax(x: Ragged) -> Array:
     segments = segments_of(x)
     values = x.values.astype(accumulation_dtype(x.values.dtype))
@@ -123,7 +124,7 @@ def _softmax(x: Ragged) -> Array:
     return poison(weights.astype(x.values.dtype), segments.valid)
 
 
-@jax.jit
+@compiled()
 def _scatter(base: Array, indices: Ragged, updates: Ragged) -> Array:
     segments = segments_of(indices)
     if 0 in base.shape[:2]:

@@ -1,6 +1,5 @@
 """Operations on windows of tokens, which never cross from one sequence into the next."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes
+from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import add_bias, cast, compute_dtype, product
 from jaxseq.ragged.array import Ragged, innermost_of, segments_of
 from jaxseq.ragged.segments import Segments, arange, poison, select_rows
@@ -76,18 +76,18 @@ def _windows(values: Array, segments: Segments, start: int, size: int, fill: Any
     return jnp.stack([column(start + step) for step in range(size)], axis=1)
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled("max_length")
 def _mask(lengths: Array, max_length: int) -> Array:
     return arange(max_length)[None, :] < lengths[:, None]
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled("window")
 def _enumerate(x: Ragged, window: int, pad_value: Any) -> Array:
     segments = segments_of(x)
     return select_rows(segments.live, _windows(x.values, segments, 0, window, pad_value))
 
 
-@partial(jax.jit, static_argnums=3)
+@compiled("start")
 def _convolve(x: Ragged, kernel: Array, bias: Array | None, start: int) -> Array:
     segments = segments_of(x)
     window, features, out_features = kernel.shape

@@ -1,7 +1,6 @@
 """Elman, LSTM and GRU cells, with PyTorch's mathematics and gate order."""
 
 import dataclasses
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -10,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxseq.core.checks import Axes, check_type
+from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import (
     accumulation_dtype,
     add_bias,
@@ -209,7 +209,7 @@ def gru_cell(
 BUILT_IN_CELLS = {rnn_cell: RNNParams, lstm_cell: LSTMParams, gru_cell: GRUParams}
 
 
-@partial(jax.jit, static_argnames="dtype")
+@compiled("dtype")
 def step_cell(params: CellParams, state: Any, x: Array, dtype: DTypeLike | None = None) -> Any:
     """Advances whichever built-in cell `params` are for."""
     axes = params.axes(f"{type(params).__name__.removesuffix('Params').lower()}_cell", "params")

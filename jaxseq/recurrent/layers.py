@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
+from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import cast, compute_dtype, index_tree, stack_trees
 from jaxseq.ragged.forms import Form, Sequences, as_form
@@ -130,7 +131,7 @@ def apply_recurrent(
     return _apply(params, form, initial_state, noise, dtype, implementation)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@compiled("dtype", "implementation")
 def _apply(
     params: RecurrentParams,
     form: Form,

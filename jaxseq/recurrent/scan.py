@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_type, is_traced
+from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import vary_like, varying_axes
 from jaxseq.core.numerics import cast, compute_dtype, index_tree
 from jaxseq.ragged.forms import Form, Sequences, as_form
@@ -75,7 +76,7 @@ def scan_sequences(
     return _scan(cell, params, form, initial_state, reverse, implementation)
 
 
-@partial(jax.jit, static_argnums=(0, 4, 5))
+@compiled("cell", "reverse", "implementation")
 def _scan(
     cell: Cell, params: Any, form: Form, state: Any, reverse: bool, implementation: Implementation
 ) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
+from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
 from jaxseq.ragged.array import unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_alike, check_tokens
@@ -140,7 +141,7 @@ def _path_scores(transitions: Array, scores: Array, tags: Array, segments: Segme
     return sum_rows(jax.vmap(peek_rows)(scores, tags) + moves, segments)
 
 
-@partial(jax.jit, static_argnums=4)
+@compiled("implementation")
 def _log_likelihood(
     params: CRFParams, form: Form, gold: Form, valid: Array, implementation: Implementation
 ) -> Array:
@@ -151,7 +152,7 @@ def _log_likelihood(
     return poison(path - sum_rows(totals, segments), segments.valid & valid)
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled("implementation")
 def _decode(params: CRFParams, form: Form, implementation: Implementation) -> tuple[Any, Array]:
     transitions, scores, segments = _open(params, form)
     sweep = partial(_sweep, segments=segments, implementation=implementation)

@@ -1,6 +1,5 @@
 """Connectionist temporal classification."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes, invalidate
+from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged import layouts
@@ -98,7 +98,7 @@ def _repeats(tokens: Array, segments: Segments) -> Array:
     return (segments.positions > 0) & (tokens == jnp.roll(tokens, 1))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@compiled("blank_id", "bounds")
 def _loss(frames: Form, gold: Form, valid: Array, blank_id: int, bounds: tuple[Any, ...]) -> Array:
     import optax  # It takes longer to import than all of jaxseq.
 
@@ -123,7 +123,7 @@ def _loss(frames: Form, gold: Form, valid: Array, blank_id: int, bounds: tuple[A
     return poison(jnp.where(impossible, jnp.inf, loss), valid)
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled("blank_id")
 def _collapse(form: Form, blank_id: int) -> Ragged:
     logits, segments = form.open()
     best = jnp.argmax(logits, axis=1).astype(jnp.int32)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxseq.attention.cache import KVCache, MemoryCache
 from jaxseq.attention.kernel import attend
-from jaxseq.attention.masks import Sight
+from jaxseq.attention.masks import Masking
 from jaxseq.attention.multi_head import attend_with_cache, positions_of, project_keys
 from jaxseq.attention.tiles import Heads, Spans
 from jaxseq.core.backends import Implementation, exporter
@@ -39,8 +39,8 @@ class Context(NamedTuple):
     """What all the layers of a stack share."""
 
     segments: Segments
-    sight: Sight
-    memory_sight: Sight | None
+    masking: Masking
+    memory_masking: Masking | None
     implementation: Implementation
 
 
@@ -100,7 +100,7 @@ def _run_layer(
     context: Context,
     noise: Noise,
 ) -> tuple[Any, Array]:
-    segments, sight, memory_sight, implementation = context
+    segments, masking, memory_masking, implementation = context
     rows = arange(x.shape[0])
     positions = positions_of(segments, cache)
 
@@ -113,12 +113,12 @@ def _run_layer(
 
     projected = each_token(_Chunk.project, x)
     cache, attended = attend_with_cache(
-        projected, (segments, segments), sight, noise.at(0), cache, implementation
+        projected, (segments, segments), masking, noise.at(0), cache, implementation
     )
-    if memory is None or memory_sight is None:
+    if memory is None or memory_masking is None:
         return cache, each_token(_Chunk.finish_encoding, x, attended, then=_leave_layer)
     x, query = each_token(_Chunk.ask_memory, x, attended)
-    pattern = memory_sight.pattern(segments, memory.spans, noise.at(1))
+    pattern = memory_masking.pattern(segments, memory.spans, noise.at(1))
     heads = Heads(query.astype(memory.keys.dtype), memory.keys, memory.values, pattern)
     attended = attend(heads, implementation)
     return cache, each_token(_Chunk.finish_decoding, x, attended, then=_leave_layer)

@@ -1,15 +1,14 @@
 """Encoders, decoders and whole Transformers on whole sequences."""
 
-from functools import partial
 from typing import Any, NamedTuple, TypedDict, Unpack
 
-import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxseq.attention.masks import Sight, Window, as_sight
+from jaxseq.attention.masks import Masking, Window, as_masking
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_type
+from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences, as_form
@@ -50,7 +49,7 @@ def apply_encoder(
     """Runs weights from `init_encoder` or `init_encoder_layer`.
 
     `x` is a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with perhaps `lengths`
-    `[batch]`, and the result has the same form. See `SightOptions` and `RunOptions` for the rest.
+    `[batch]`, and the result has the same form. See `MaskOptions` and `RunOptions` for the rest.
 
     Example:
         >>> params = jaxseq.init_encoder(jax.random.key(0), 8, 2, num_layers=2)
@@ -59,10 +58,10 @@ def apply_encoder(
     """
     door = Door.of("TransformerEncoder", params, decodes=False, **options)
     form = door.form(("x", "lengths"), x, lengths)
-    sight = as_sight(
+    masking = as_masking(
         door.axes, form, form, is_causal=is_causal, window=window, mask=mask, bias=bias
     )
-    return door.run(_Side(door.stack, form, sight))
+    return door.run(_Side(door.stack, form, masking))
 
 
 def apply_decoder(
@@ -84,17 +83,17 @@ def apply_decoder(
 
     `x` and `memory` are each a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with
     perhaps lengths `[batch]`. The result has the form of `x`. `memory_mask` and `memory_bias`,
-    `[batch, heads, time, memory_time]`, are for cross-attention, and the other `SightOptions` for
+    `[batch, heads, time, memory_time]`, are for cross-attention, and the other `MaskOptions` for
     self-attention.
     """
     door = Door.of("TransformerDecoder", params, decodes=True, **options)
     form = door.form(("x", "lengths"), x, lengths)
     source = door.form(("memory", "memory_lengths"), memory, memory_lengths)
-    sight = as_sight(
+    masking = as_masking(
         door.axes, form, form, is_causal=is_causal, window=window, mask=mask, bias=bias
     )
-    across = as_sight(door.axes, form, source, "memory_", mask=memory_mask, bias=memory_bias)
-    return door.run(_Side(door.stack, form, sight), _Side(None, source, None), across)
+    across = as_masking(door.axes, form, source, "memory_", mask=memory_mask, bias=memory_bias)
+    return door.run(_Side(door.stack, form, masking), _Side(None, source, None), across)
 
 
 def apply_transformer(
@@ -119,9 +118,9 @@ def apply_transformer(
     door = Door.of("Transformer", params.decoder, decodes=True, **options)
     source = door.form(("src", "src_lengths"), src, src_lengths)
     target = door.form(("tgt", "tgt_lengths"), tgt, tgt_lengths)
-    encoding = as_sight(door.axes, source, source, "src_", mask=src_mask)
-    decoding = as_sight(door.axes, target, target, "tgt_", mask=tgt_mask, is_causal=is_causal)
-    across = as_sight(door.axes, target, source, "memory_", mask=memory_mask)
+    encoding = as_masking(door.axes, source, source, "src_", mask=src_mask)
+    decoding = as_masking(door.axes, target, target, "tgt_", mask=tgt_mask, is_causal=is_causal)
+    across = as_masking(door.axes, target, source, "memory_", mask=memory_mask)
     return door.run(
         _Side(door.stack, target, decoding), _Side(params.encoder, source, encoding), across
     )
@@ -132,7 +131,7 @@ class _Side(NamedTuple):
 
     stack: StackParams | None
     form: Form
-    sight: Sight | None
+    masking: Masking | None
 
 
 class Door(NamedTuple):
@@ -173,23 +172,23 @@ class Door(NamedTuple):
             self.axes, names, x, lengths, token="features", batch_first=self.batch_first, time=time
         )
 
-    def run(self, target: _Side, source: _Side | None = None, across: Sight | None = None) -> Any:
+    def run(self, target: _Side, source: _Side | None = None, across: Masking | None = None) -> Any:
         return _run(target, source, across, self.noise, self.dtype, self.implementation)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@compiled("dtype", "implementation")
 def _run(
-    target: Any, source: Any, across: Sight | None, noise: Noise, dtype: Any, implementation: Any
+    target: Any, source: Any, across: Masking | None, noise: Noise, dtype: Any, implementation: Any
 ) -> Sequences:
     dtype = compute_dtype(
         dtype, [(side.stack, side.form.dtype) for side in (target, source) if side]
     )
 
-    def run(side: Any, memory: Any, across: Sight | None, noise: Noise) -> tuple[Array, Any]:
+    def run(side: Any, memory: Any, across: Masking | None, noise: Noise) -> tuple[Array, Any]:
         x, segments = side.form.open()
         if side.stack is None:
             return x, segments
-        context = Context(segments, side.sight, across, implementation)
+        context = Context(segments, side.masking, across, implementation)
         return run_stack(cast(side.stack, dtype), x, memory, context, noise), segments
 
     memory = None if source is None else run(source, None, None, noise.at(0))

@@ -1,16 +1,15 @@
 """Encoders and decoders a few tokens at a time, with a cache."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from jaxseq.attention.cache import check_cache, check_room, init_attention_cache
-from jaxseq.attention.masks import Sight, Window, as_sight
+from jaxseq.attention.masks import Masking, Window, as_masking
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_type
+from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.transformer.layers import Context, LayerCache, remember, step_stack
@@ -113,8 +112,11 @@ def step_transformer(
     axes.bind("layers", len(cache.layers), "cache")
     check_cache(axes, "cache", cache.layers[0].own)
     check_room(caller, cache.layers[0].own, form.lengths)
-    sights = as_sight(axes, form, None, is_causal=True, window=window), as_sight(axes, form, None)
-    return _step(door.stack, cache, form, sights, dtype, implementation)
+    maskings = (
+        as_masking(axes, form, None, is_causal=True, window=window),
+        as_masking(axes, form, None),
+    )
+    return _step(door.stack, cache, form, maskings, dtype, implementation)
 
 
 def _empty_cache(
@@ -124,24 +126,24 @@ def _empty_cache(
     return TransformerCache(tuple(map(LayerCache, owns, memories)))
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@compiled("dtype", "implementation")
 def _remember_all(stack: StackParams, form: Form, dtype: Any, implementation: Any) -> list[Any]:
     memory = form.open()
     return [remember(layer, *memory, implementation) for layer in cast(stack.layers, dtype)]
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@compiled("dtype", "implementation")
 def _step(
     stack: StackParams,
     cache: TransformerCache,
     form: Form,
-    sights: tuple[Sight, Sight],
+    maskings: tuple[Masking, Masking],
     dtype: Any,
     implementation: Implementation,
 ) -> tuple[TransformerCache, Sequences]:
     x, segments = form.open()
     stack = cast(stack, compute_dtype(dtype, stack, x))
-    layers, y = step_stack(stack, cache.layers, x, Context(segments, *sights, implementation))
+    layers, y = step_stack(stack, cache.layers, x, Context(segments, *maskings, implementation))
     own, memory = layers[0]
     valid = own.valid & (memory is None or memory.valid)
     return TransformerCache(layers), form.close(y, segments, valid)

@@ -1,0 +1,74 @@
+"""Dimensions that follow the data, which ONNX allows and XLA does not."""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxseq.core.backends import exporter
+from jaxseq.onnx.graph import Graph, Tensor
+from jaxseq.onnx.lowering import rule
+
+
+class OnnxExporter:
+    """An `Exporter`. It serves one export, whose symbolic dimensions live in `scope`."""
+
+    backend = "onnx"
+
+    def __init__(self, scope: jax.export.SymbolicScope) -> None:
+        self._scope, self._numbers = scope, itertools.count()
+
+    def size(self, value: jax.Array) -> Any:
+        name = f"jaxseq_size{next(self._numbers)}"
+        _size_p.bind(value, variable=name)
+        return jax.export.symbolic_shape(name, scope=self._scope)[0]
+
+    def run(self, kernel: Any, inputs: Any) -> Any:
+        from jaxseq.onnx.backends import attention, recurrence, tokenwise
+
+        if type(kernel).__name__ == "Recurrence":
+            return recurrence._recur(kernel, inputs)
+        if type(kernel).__name__ == "Attention":
+            return attention._attend(inputs)
+        return tokenwise._map(kernel, inputs)
+
+
+def size_of(value: jax.Array) -> Any:
+    """A symbolic dimension that equals the scalar `value`, in the export that is in progress."""
+    return exporter.value.size(value)
+
+
+def longest(lengths: jax.Array) -> Any:
+    """A symbolic dimension for the longest of `lengths`, which is at least 1."""
+    return size_of(lengths.max(initial=1))
+
+
+def resize(x: jax.Array, rows: Any) -> jax.Array:
+    """Cuts rows off the end, or adds rows of zeros."""
+    return _resize_p.bind(x, rows=rows)
+
+
+_resize_p = core.Primitive("onnx_resize")
+_resize_p.def_abstract_eval(lambda x, rows: jax.core.ShapedArray((rows, *x.shape[1:]), x.dtype))
+_size_p = core.Primitive("onnx_size")
+_size_p.def_abstract_eval(lambda value, variable: value)
+
+
+@rule("onnx_resize")
+def _(graph: Graph, _: Any, x: Tensor, rows: Any) -> Any:
+    missing = graph.op("Max", [rows - x.shape[0]], [0])
+    return graph.op(
+        "Pad",
+        graph.op("Slice", x, [0], [rows]),
+        graph.op("Concat", [0], missing, axis=0),
+        None,
+        [0],
+    )
+
+
+@rule("onnx_size")
+def _(graph: Graph, _: Any, value: Tensor, variable: str) -> Any:
+    graph.dimensions[variable] = graph.reshape(graph.cast(value, np.int64), (1,))
+    return value
