@@ -18,8 +18,9 @@ from jaxseq.core.numerics import cast, compute_dtype, index_tree, stack_trees
 from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import arange, poison
 from jaxseq.recurrent.cells import Activation, CellParams
-from jaxseq.recurrent.engine import Layer, Recurrence
+from jaxseq.recurrent.engine import run_recurrence
 from jaxseq.recurrent.init import CellOptions, init_gru_cell, init_lstm_cell, init_rnn_cell
+from jaxseq.recurrent.inputs import Recurrence
 
 
 @jax.tree_util.register_dataclass
@@ -143,14 +144,15 @@ def _apply(
     x, segments = form.open()
     params, directions = cast(params, dtype), params.num_directions
     state = params.zero_state(segments.lengths.shape[0]) if state is None else state
-    recurrence = Recurrence((False, True)[:directions], form.even, form.max_length)
+    reverse = (False, True)[:directions]
     finals = []
     for depth, cells in enumerate(params.layers):
         if depth:
             x = noise.at(depth).drop_rows(x, arange(x.shape[0]))
         _check_layer(params, depth, x)
         initial = tuple(index_tree(state, depth * directions + d) for d in range(directions))
-        results = recurrence(Layer(cells, initial, x, segments), implementation)
+        layer = Recurrence(cells, initial, x, segments, reverse, form.even, form.max_length)
+        results = run_recurrence(layer, implementation)
         x = jnp.concatenate([y for y, _ in results], axis=1)
         finals += [final for _, final in results]
     return form.close(x, segments), poison(stack_trees(finals), segments.valid)

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxseq.core.backends import Backend
 from jaxseq.core.numerics import index_tree, stack_trees
 from jaxseq.onnx.lowering import node
 from jaxseq.onnx.sizes import longest, resize, size_of
-from jaxseq.ragged.segments import arange, merge_axes, peek_rows, take_rows
+from jaxseq.ragged.segments import arange, merge_axes, take_rows
 from jaxseq.recurrent.cells import GRUParams, LSTMParams, RNNParams
-from jaxseq.recurrent.engine import Layer, Recurrence
-from jaxseq.recurrent.sweep import advance, peek_trees, select_trees
+from jaxseq.recurrent.engine import RECURRENCE
+from jaxseq.recurrent.inputs import Recurrence, Results, advance, peek_trees, select_trees
 
 _NATIVE = {
     RNNParams: ("RNN", [0]),
@@ -23,26 +24,36 @@ _NATIVE = {
 """Each cell's node, and our gates in ONNX's order."""
 
 
-def _recur(kernel: Recurrence, layer: Layer) -> Any:
-    segments, directions = layer.segments, len(layer.cells)
-    # ONNX Runtime aborts on an empty batch, and mistreats a sequence of length 0.
-    batch = size_of(jnp.maximum(segments.lengths.shape[0], 1))
-    time = longest(segments.lengths)
-    lengths = jnp.maximum(resize(segments.lengths, batch), 1)
-    starts = resize(segments.starts, batch)
-    x = peek_rows(layer.x, starts[None, :] + arange(time)[:, None])
-    initial = [jax.tree.map(lambda leaf: resize(leaf, batch), state) for state in layer.initial]
-    run = _native if all(map(_is_native, layer.cells)) else _stepwise
-    ys, finals = run(layer.cells, kernel.reverse, x, lengths, initial)
-    results = []
-    for direction in range(directions):
-        rows = (segments.positions * directions + direction) * batch + segments.ids
-        y = jax.tree.map(
-            lambda y, rows=rows: take_rows(merge_axes(merge_axes(y)), rows, segments.live), ys
-        )
-        final = peek_trees(index_tree(finals, direction), arange(segments.lengths.shape[0]))
-        results.append((y, select_trees(segments.lengths > 0, final, layer.initial[direction])))
-    return tuple(results)
+class OnnxRecurrence(Backend[Recurrence, Results]):
+    """Pads the batch to its longest sequence, which the model finds when it runs."""
+
+    def __call__(self, inputs: Recurrence) -> Results:
+        segments, directions = inputs.segments, len(inputs.cells)
+        # ONNX Runtime aborts on an empty batch, and mistreats a sequence of length 0.
+        batch = size_of(jnp.maximum(segments.lengths.shape[0], 1))
+        time = longest(segments.lengths)
+        lengths = jnp.maximum(resize(segments.lengths, batch), 1)
+        starts = resize(segments.starts, batch)
+        x = peek_trees(inputs.x, starts[None, :] + arange(time)[:, None])
+        initial = [
+            jax.tree.map(lambda leaf: resize(leaf, batch), state) for state in inputs.initial
+        ]
+        run = _native if all(map(_is_native, inputs.cells)) else _stepwise
+        ys, finals = run(inputs.cells, inputs.reverse, x, lengths, initial)
+        results = []
+        for direction in range(directions):
+            rows = (segments.positions * directions + direction) * batch + segments.ids
+            y = jax.tree.map(
+                lambda y, rows=rows: take_rows(merge_axes(merge_axes(y)), rows, segments.live), ys
+            )
+            final = peek_trees(index_tree(finals, direction), arange(segments.lengths.shape[0]))
+            results.append(
+                (y, select_trees(segments.lengths > 0, final, inputs.initial[direction]))
+            )
+        return tuple(results)
+
+
+RECURRENCE.backends["onnx"] = OnnxRecurrence()
 
 
 def _is_native(cell: Any) -> bool:
@@ -90,9 +101,8 @@ def _stepwise(cells: Any, reverse: Any, x: Any, lengths: Any, initial: Any) -> t
         after, y, _ = advance(cell, state, cell.project(inputs[1]))
         return select_trees(inputs[0] < lengths, after, state), y
 
+    times = arange(jax.tree.leaves(x)[0].shape[0])
     sweeps = zip(cells, initial, reverse, strict=True)
-    results = [
-        lax.scan(partial(step, c), s, (arange(x.shape[0]), x), reverse=r) for c, s, r in sweeps
-    ]
+    results = [lax.scan(partial(step, c), s, (times, x), reverse=r) for c, s, r in sweeps]
     finals, ys = stack_trees(results)
     return jax.tree.map(lambda y: y.swapaxes(0, 1), ys), finals

@@ -1,10 +1,12 @@
-"""The order in which the engine visits tokens, and the sizes it works in.
+"""The order in which the engine visits tokens, and the sizes that it works in.
 
 Sequences are packed end to end into a few *lanes* of nearly equal load. One step advances every
 lane by a token, so its width never changes and few of its slots are idle. Steps are grouped in
 *chunks*, whose input and weight products are done in one piece while they are in cache.
 """
 
+import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,47 +14,43 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxseq.core.loops import count_blocks, known, power_of_two, repeat, vary_like
+from jaxseq.core.loops import count_blocks, repeat, vary_like
 from jaxseq.ragged.segments import Segments, arange, offsets_of, peek_rows, put_rows
+from jaxseq.recurrent.inputs import Rows, State
 
 T = TypeVar("T")
 
 
-class Plan(NamedTuple):
-    """The static sizes of a chunk, and how chunks follow one another."""
+class Step(NamedTuple):
+    """One step of every lane, `run(state, fetch(x)) -> (state, y)`.
+
+    The reads are apart from the arithmetic, so that a back end can put a branch between them.
+    """
+
+    fetch: Callable[[Rows], Rows]
+    run: Callable[[State, Rows], tuple[State, Rows]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(abc.ABC):
+    """A back end's choices: the static sizes of a chunk, and how to take its steps."""
 
     lanes: int
     steps: int
-    wide: bool = False
-    whole: bool = False
+    single_chunk: bool = False
     """Whether one chunk is known to hold every token."""
-    ahead: bool = False
-    """Whether other cores project the next chunk during this one's steps. The last is in vain."""
+    prefetch: bool = False
+    """Whether other cores project the next chunk's inputs during this chunk's steps."""
 
-    def is_thin_for(self, batch: int) -> bool:
-        """Whether a lane for each sequence would multiply much faster, if it were kept busy."""
-        return not self.wide and known(batch, 0) >= 32 and self.lanes < batch
+    @abc.abstractmethod
+    def scan(
+        self, step: Step, state: State, xs: Rows, busy_steps: Array, reverse: bool
+    ) -> tuple[State, Rows]:
+        """`lax.scan` over a chunk. It may skip the steps from `busy_steps` on, and give zeros."""
 
-
-def make_plan(
-    batch: int, rows: int, bound: int | None, *, even: bool, wide: bool, backward: bool
-) -> Plan:
-    """Sizes the chunks. No length exceeds `bound`, and `even` says that all are equal."""
-    # On an accelerator, each trip of a loop with a traced count waits for the host.
-    if wide and bound is not None:
-        return Plan(batch, bound, wide=True, whole=True)
-    if wide:
-        mean_length = count_blocks(known(rows, 4096), known(batch, 64))
-        return Plan(batch, power_of_two(mean_length, 1, 16), wide=True)
-    batch, rows = known(batch, 64), known(rows, 4096)
-    # The longest sequence bounds the number of steps, and is typically a few times the mean.
-    # Matrix kernels work on six rows at a time.
-    lanes = batch if even or batch <= 4 else 4 if batch < 16 else min((batch + 18) // 30 * 6, 96)
-    size = min(max(256, rows // 32), 768, rows)  # The last chunk is half idle, on average.
-    steps = count_blocks(size, lanes)
-    if backward:  # For a single lane, XLA would transpose the kernel again at every step.
-        lanes = max(lanes, 2)
-    return Plan(lanes, steps, whole=steps >= rows, ahead=rows >= 4 * size)
+    def lay_out(self, weights: T) -> T:
+        """Prepares transposed weights, which every step of the backward pass reads."""
+        return weights
 
 
 class Chunk(NamedTuple):
@@ -99,7 +97,7 @@ class Schedule(NamedTuple):
         self, plan: Plan, body: Callable[[Any, T], T], carry: T, reverse: bool = False
     ) -> T:
         """Calls `body(index, carry)` for each chunk that holds a token."""
-        if plan.whole:
+        if plan.single_chunk:
             return body(0, vary_like(carry, self))
         return repeat(count_blocks(self.loads.max(), plan.steps), body, carry, reverse)
 

@@ -1,0 +1,80 @@
+"""For CPUs: a few busy lanes, in chunks that fit the cache."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from jax import eval_shape, lax
+from jaxtyping import Array
+
+from jaxseq.core.loops import count_blocks, known, most_of_any_example, vary_like
+from jaxseq.core.numerics import index_tree, zeros_like
+from jaxseq.ragged.segments import arange
+from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
+from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
+from jaxseq.recurrent.inputs import Recurrence, Rows, State
+
+T = TypeVar("T")
+
+
+class CpuRecurrence(SweepKernel):
+    def run(self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
+        def follow(plan: Plan) -> list[T]:
+            schedule = Schedule.of(layer.segments, plan.lanes)
+            return list(map(partial(sweep, plan, schedule, layer.x), layer.directions, *extras))
+
+        # For a single lane, the backward pass would transpose the kernel again at every step.
+        least_lanes = 2 if sweep is sweep_backward else 1
+        plan = _plan(layer, layer.equal_lengths, least_lanes)
+        if known(layer.batch, 0) < 32 or plan.lanes >= layer.batch:
+            return follow(plan)
+        # A lane for each sequence multiplies much faster, if the lanes stay busy. They do when the
+        # longest sequence is at most a third longer than the mean, as in a bucketed batch.
+        excess = 3 * layer.segments.lengths.max() - 4 * (layer.segments.total // layer.batch)
+        lane_each = _plan(layer, True, least_lanes)
+        return lax.cond(
+            most_of_any_example(excess) > 0, lambda: follow(plan), lambda: follow(lane_each)
+        )
+
+
+def _plan(layer: Recurrence, lane_each: bool, least_lanes: int) -> Plan:
+    batch, rows = known(layer.batch, 64), known(layer.rows, 4096)
+    if lane_each or batch <= 4:
+        lanes = batch
+    else:
+        # No lane can be shorter than the longest sequence, which is typically a few times the
+        # mean, so more lanes would stand idle. Matrix kernels work on six rows at a time.
+        lanes = 4 if batch < 16 else min((batch + 18) // 30 * 6, 96)
+    # Half of the last chunk is idle on average, so a small buffer gets small chunks.
+    size = min(max(256, rows // 32), 768, rows)
+    steps = count_blocks(size, lanes)
+    return _CpuPlan(
+        max(lanes, least_lanes), steps, single_chunk=steps >= rows, prefetch=rows >= 4 * size
+    )
+
+
+class _CpuPlan(Plan):
+    def scan(
+        self, step: Step, state: State, xs: Rows, busy_steps: Array, reverse: bool
+    ) -> tuple[State, Rows]:
+        def first_step() -> Rows:
+            return step.run(state, step.fetch(index_tree(xs, 0)))[1]
+
+        types = eval_shape(first_step)
+
+        def skip(state: State, x: Rows) -> tuple[State, Rows]:
+            return state, vary_like(zeros_like(types), x)
+
+        def visit(state: State, inputs: Rows) -> tuple[State, Rows]:
+            busy, x = inputs
+            # Besides skipping idle steps, the branch keeps XLA from fusing the scan's slices into
+            # the gate arithmetic, which would then not vectorise.
+            return lax.cond(busy, step.run, skip, state, step.fetch(x))
+
+        busy = arange(self.steps) < most_of_any_example(busy_steps)
+        return lax.scan(visit, state, (busy, xs), reverse=reverse)
+
+    def lay_out(self, weights: T) -> T:
+        # Products of a few rows are several times slower against a transposed kernel. The barrier
+        # makes XLA transpose it in memory once.
+        return lax.optimization_barrier(weights)

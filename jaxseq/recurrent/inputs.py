@@ -1,0 +1,99 @@
+"""What the back ends of a recurrence are given."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import jax
+from jaxtyping import Array, Int, PyTree
+
+from jaxseq.core.loops import vary_like
+from jaxseq.ragged.segments import Segments, arange, peek_rows, select_rows
+
+T = TypeVar("T")
+
+State: TypeAlias = PyTree[Array]
+"""What a cell carries from token to token: arrays with a row for each sequence."""
+
+Rows: TypeAlias = PyTree[Array]
+"""Arrays with a row for each token."""
+
+Results: TypeAlias = tuple[tuple[Rows, State], ...]
+"""The outputs and the final states of each direction."""
+
+
+class StagedCell(Protocol):
+    """A pytree of weights whose step is `activate(state, mix(state, project(x)))`, row by row."""
+
+    def project(self, x: Rows) -> Rows:
+        """The work that needs no state, which is done for many steps at once."""
+
+    def mix(self, state: State, projected: Rows) -> Rows:
+        """Returns the gates, which are saved for the backward pass. Affine in both arguments."""
+
+    def activate(self, state: State, gates: Rows) -> tuple[State, Rows]:
+        """Returns `(state, output)`. The backward pass runs this again."""
+
+
+class Direction(NamedTuple):
+    """A cell, and the order in which it reads each sequence."""
+
+    cell: StagedCell
+    initial: State
+    route: Int[Array, " rows"]
+    """The row of the input and output to use for each row visited: itself, or its mirror image."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """One layer's work, with a cell and its initial states for each direction."""
+
+    cells: tuple[StagedCell, ...]
+    initial: tuple[State, ...]
+    x: Rows
+    segments: Segments
+    reverse: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    equal_lengths: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether all sequences are known to have the same length."""
+    max_length: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def batch(self) -> int:
+        return self.segments.lengths.shape[0]
+
+    @property
+    def rows(self) -> int:
+        return self.segments.ids.shape[0]
+
+    @property
+    def directions(self) -> list[Direction]:
+        routes = [self.segments.mirrored if r else arange(self.rows) for r in self.reverse]
+        return list(map(Direction, self.cells, self.initial, vary_like(routes, self.segments)))
+
+
+def advance(cell: StagedCell, state: State, projected: Rows) -> tuple[State, Rows, Rows]:
+    """Returns the next state, the output and the gates."""
+    gates = cell.mix(state, projected)
+    return *cell.activate(state, gates), gates
+
+
+def peek_trees(tree: T, rows: Array) -> T:
+    """`peek_rows` on every leaf."""
+    return jax.tree.map(lambda leaf: peek_rows(leaf, rows), tree)
+
+
+def select_trees(keep: Array, chosen: T, otherwise: T) -> T:
+    """`select_rows` on every pair of leaves."""
+    return jax.tree.map(partial(select_rows, keep), chosen, otherwise)
+
+
+def describe(tree: Any) -> Any:
+    """Replaces each array with a string of its dtype and shape."""
+    return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
+
+
+def alike(*trees: Any) -> bool:
+    """Whether all of `trees` have the same structure, shapes and dtypes."""
+    first, *others = (jax.tree.flatten(describe(tree)) for tree in trees)
+    return all(other == first for other in others)
