@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
@@ -25,10 +26,8 @@ def parse(case):
 
 
 def is_supported(case):
-    """jaxseq has no soft cap, and returns no scores from before the softmax."""
-    return "softcap" not in case and (
-        "qk_matmul_output" not in case or case.get("qk_matmul_output_mode") == 3
-    )
+    """jaxseq returns no scores from before the softmax."""
+    return "qk_matmul_output" not in case or case.get("qk_matmul_output_mode") == 3
 
 
 def by_token(x, heads=None):
@@ -36,7 +35,9 @@ def by_token(x, heads=None):
 
 
 @functools.partial(jax.jit, static_argnames=("is_causal", "window"))
-def attend(query, key, value, **options):
+def attend(query, key, value, cap, **options):
+    if cap is not None:
+        options["score_mod"] = lambda score, head, query, key: cap * jnp.tanh(score / cap)
     weights = jaxseq.dot_product_attention_weights(query, key, **options)
     return jaxseq.dot_product_attention(query, key, value, **options), weights
 
@@ -69,7 +70,8 @@ def check(case):
         )
         options["mask" if mask.dtype == bool else "bias"] = mask
     placed = np.take_along_axis(query, rows[:, :, None, None], 1)
-    y, weights = attend(placed, key, value, key_lengths=lengths, scale=case.get("scale"), **options)
+    options |= {"key_lengths": lengths, "scale": case.get("scale")}
+    y, weights = attend(placed, key, value, case.get("softcap"), **options)
     places = (np.arange(time)[None] + offsets[:, None])[:, :, None, None]
     expected = {"Y": y} | (
         {"qk_matmul_output": weights.swapaxes(1, 2)} if "qk_matmul_output" in case else {}
@@ -87,6 +89,6 @@ def test_the_operators_own_cases():
     with warnings.catch_warnings(action="ignore"):
         cases = [parse(x) for x in collect_testcases("Attention") if "expanded" not in x.name]
     supported = list(filter(is_supported, cases))
-    assert len(supported) >= 72
+    assert len(supported) >= 81
     for case in supported:
         check(case)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxseq.attention.tiles import Pattern, Strip, Tile, over_keys
+from jaxseq.attention.tiles import Pattern, Strip, Tile, against_keys, over_keys
 from jaxseq.ragged.segments import select_rows
 
 
@@ -17,8 +17,12 @@ def dense_weights(
     first = jnp.zeros_like(ids)
     queries = Strip.of(pattern.queries, ids, first, sizes[0])
     tile = Tile(pattern, ids, queries, Strip.of(pattern.keys, ids, first, sizes[1]), query.shape[1])
-    scores = tile.scores(_read(queries, query), _read(tile.keys, key))
-    return jaxseq_softmax(jnp.where(queries.live[:, None, :, None], scores, -jnp.inf)), tile
+    scores = against_keys(_read(queries, query), _read(tile.keys, key))
+    if 0 in scores.shape:
+        return scores, tile
+    seen = None if pattern.score_mod is None else tile.seen(tile.logits(scores))
+    logits = tile.logits(scores, seen)
+    return jaxseq_softmax(jnp.where(queries.live[:, None, :, None], logits, -jnp.inf)), tile
 
 
 def dense_attention(

@@ -1,13 +1,13 @@
 """Scaled dot-product attention on queries, keys and values that are already split into heads."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxseq.attention.dense import dense_weights
 from jaxseq.attention.kernel import attend
-from jaxseq.attention.masks import Masking, MaskOptions, as_forms, as_masking
+from jaxseq.attention.masks import Masking, ScoreMod, Window, as_forms, as_masking
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes
@@ -27,12 +27,16 @@ def dot_product_attention(
     *,
     lengths: Lengths | None = None,
     key_lengths: Lengths | None = None,
+    is_causal: bool = False,
+    window: Window = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    score_mod: ScoreMod | None = None,
     scale: float | None = None,
     batch_first: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     implementation: Implementation = "auto",
-    **masking: Unpack[MaskOptions],
 ) -> Sequences:
     """Attends within each sequence, in memory that is linear in the tokens.
 
@@ -43,12 +47,18 @@ def dot_product_attention(
         value: Tokens `[key_heads, value_dim]`, in the same form as `key`.
         lengths: For a padded `query`, `[batch]`.
         key_lengths: For a padded `key` and `value`, `[batch]`.
+        is_causal: Whether the query at position `i` sees only the keys up to position `i`.
+        window: How many positions it sees before and after its own: a number for both, or a pair.
+        mask: For padded input, boolean `[batch, heads, queries, keys]`, True to keep. Any axis may
+            have size 1, and is then shared.
+        bias: For padded input, floats to add to the scores, shaped like a mask.
+        score_mod: `(score, head, query_position, key_position) -> score`, on scalars. It runs after
+            `scale` and before `bias` and the masks. Arrays that it closes over get gradients.
         scale: Multiplies the scores. It defaults to `1 / sqrt(dim)`.
         batch_first: Whether padded arrays have their batch axis before their time axis.
         dropout_rate: Applies to the attention weights.
         dropout_key: Needed if `dropout_rate` is not zero.
         implementation: How to run it; see `Implementation`.
-        **masking: See `MaskOptions`.
 
     Returns:
         Tokens `[heads, value_dim]` in the form of `query`. A query with no keys gets zero.
@@ -61,9 +71,18 @@ def dot_product_attention(
     axes = Axes("dot_product_attention")
     forms = as_forms(axes, (query, key, value), lengths, key_lengths, _TOKENS, batch_first)
     check_heads(axes.caller, axes["heads"], axes["key_heads"])
-    seen = as_masking(axes, forms[0], forms[1] or forms[0], **masking)
+    masking = as_masking(
+        axes,
+        forms[0],
+        forms[1] or forms[0],
+        is_causal=is_causal,
+        window=window,
+        mask=mask,
+        bias=bias,
+        score_mod=score_mod,
+    )
     noise = Noise.of(axes.caller, dropout_rate, dropout_key)
-    return _attend(forms, seen, noise, scale, implementation)
+    return _attend(forms, masking, noise, scale, implementation)
 
 
 def dot_product_attention_weights(
@@ -72,9 +91,13 @@ def dot_product_attention_weights(
     *,
     lengths: Lengths | None = None,
     key_lengths: Lengths | None = None,
+    is_causal: bool = False,
+    window: Window = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    score_mod: ScoreMod | None = None,
     scale: float | None = None,
     batch_first: bool = True,
-    **masking: Unpack[MaskOptions],
 ) -> Float[Array, "batch heads time key_time"]:
     """Returns the weights of `dot_product_attention`, `[batch, heads, time, key_time]`.
 
@@ -84,7 +107,17 @@ def dot_product_attention_weights(
     tokens = (*_TOKENS[:2], None)
     forms = as_forms(axes, (query, key, None), lengths, key_lengths, tokens, batch_first)
     check_heads(axes.caller, axes["heads"], axes["key_heads"])
-    return _weights(forms, as_masking(axes, forms[0], forms[1] or forms[0], **masking), scale)
+    masking = as_masking(
+        axes,
+        forms[0],
+        forms[1] or forms[0],
+        is_causal=is_causal,
+        window=window,
+        mask=mask,
+        bias=bias,
+        score_mod=score_mod,
+    )
+    return _weights(forms, masking, scale)
 
 
 def check_heads(caller: str, heads: int, key_heads: int) -> None:

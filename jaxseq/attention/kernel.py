@@ -1,6 +1,7 @@
 """Attention tile by tile, with an online softmax and a backward pass that recomputes scores."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,9 @@ from jaxtyping import Array, Float
 from jaxseq.attention.dense import dense_attention
 from jaxseq.attention.schedule import Group, run_pass
 from jaxseq.attention.tiles import Heads, Tile, against_keys, by_column, over_keys, over_queries
-from jaxseq.core.autodiff import floats
+from jaxseq.core.autodiff import floats, pull_back
 from jaxseq.core.backends import Implementation, run_kernel
-from jaxseq.core.loops import after
+from jaxseq.core.loops import after, vary_like
 from jaxseq.core.numerics import accumulation_dtype, cast_like, zeros_like
 from jaxseq.ragged import layouts
 from jaxseq.ragged.segments import add_rows, arange, select_rows
@@ -46,11 +47,16 @@ class Attention:
     def backward(
         self, heads: Heads, outputs: Array, log_totals: Array, d_outputs: Array, *, wide: bool
     ) -> Heads:
-        inputs = heads.query, heads.key, heads.value, heads.pattern.bias
+        pattern = floats(heads.pattern)
+        inputs = heads.query, heads.key, heads.value, pattern.bias
         work = _Backward(heads, outputs, log_totals, d_outputs, wide)
         zeros = after(d_outputs, zeros_like(inputs, accumulation_dtype))
-        *d_heads, d_bias = cast_like(run_pass(work, heads, wide, zeros), inputs)
-        return Heads._make([*d_heads, dataclasses.replace(floats(heads.pattern), bias=d_bias)])
+        sums = vary_like((zeros_like(pattern.score_mod),) * 2, heads)
+        *gradients, (d_score_mod, _) = run_pass(work, heads, wide, (*zeros, sums))
+        *d_heads, d_bias = cast_like(tuple(gradients), inputs)
+        return Heads._make(
+            [*d_heads, dataclasses.replace(pattern, bias=d_bias, score_mod=d_score_mod)]
+        )
 
 
 class _Forward(NamedTuple):
@@ -66,7 +72,7 @@ class _Forward(NamedTuple):
 
     def visit(self, tile: Tile, read: Array, sums: Any, buffers: Any) -> tuple[Any, Any]:
         old_peak, total, attended = sums
-        scores = tile.scores(read, tile.keys.read(self.heads.key))
+        scores = tile.logits(against_keys(read, tile.keys.read(self.heads.key)))
         peak = jnp.maximum(old_peak, scores.max(3))
         weights = jnp.exp(scores - peak[..., None])
         decay = jnp.exp(old_peak - peak)
@@ -107,18 +113,36 @@ class _Backward(NamedTuple):
 
     def visit(self, tile: Tile, read: Any, sums: Array, buffers: Any) -> tuple[Array, Any]:
         query, d_output, log_total, expected, columns = read
-        d_query, d_key, d_value, d_bias = buffers
+        d_query, d_key, d_value, d_bias, d_score_mod = buffers
         key = tile.keys.read(self.heads.key)
         value = tile.keys.read(self.heads.value)
-        weights = jnp.exp(tile.scores(query, key) - log_total[..., None])
+        scores = against_keys(query, key)
+        logits = tile.logits(scores)
+        weights = jnp.exp(logits - log_total[..., None])
         d_scores = weights * (tile.drop(against_keys(d_output, value)) - expected)
-        d_key = add_rows(d_key, tile.keys.targets, over_queries(columns[0], d_scores))
         d_value = add_rows(d_value, tile.keys.targets, over_queries(columns[1], tile.drop(weights)))
         if d_bias is not None:
             index = tuple(jnp.broadcast_to(at, d_scores.shape) for at in tile.locate(d_bias))
             update = jnp.where(tile.visible(), d_scores, 0)
             d_bias = d_bias.at[index].add(update, mode="drop", wrap_negative_indices=False)
-        return sums + over_keys(d_scores, key), (d_query, d_key, d_value, d_bias)
+        if (score_mod := tile.pattern.score_mod) is not None:
+            seen = tile.seen(logits)
+            modify = partial(tile.modify, seen=seen)
+            term, d_scores = pull_back(modify, (score_mod, scores), jnp.where(seen, d_scores, 0))
+            d_score_mod = _add_accurately(*d_score_mod, term)
+        d_key = add_rows(d_key, tile.keys.targets, over_queries(columns[0], d_scores))
+        return sums + over_keys(d_scores, key), (d_query, d_key, d_value, d_bias, d_score_mod)
 
     def end(self, group: Group, sums: Array, buffers: Any) -> Any:
         return group.write(buffers[0], select_rows(group.key_counts > 0, sums)), *buffers[1:]
+
+
+def _add_accurately(total: Any, excess: Any, term: Any) -> tuple[Any, Any]:
+    """Kahan's summation. Large tables go without it, so that XLA can scatter into them in place."""
+    small = jax.tree.map(lambda x: x.size <= 2**15, total)
+    term = jax.tree.map(lambda s, x, e: x - e if s else x, small, term, excess)
+    new = jax.tree.map(jnp.add, total, term)
+    excess = jax.tree.map(
+        lambda s, e, n, t, x: n - t - x if s else e, small, excess, new, total, term
+    )
+    return new, excess

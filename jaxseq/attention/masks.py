@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxseq.attention.score_mod import ScoreMod, TracedScoreMod
 from jaxseq.attention.tiles import Pattern, Spans
 from jaxseq.core.checks import Axes, Lengths, check_sizes
 from jaxseq.core.dropout import Noise
@@ -44,13 +45,14 @@ class Masking:
     window: tuple[int | None, int | None] = dataclasses.field(metadata={"static": True})
     bounds: tuple[Any, Any] = dataclasses.field(metadata={"static": True})
     fill: tuple[float, float] = dataclasses.field(metadata={"static": True})
+    score_mod: TracedScoreMod | None = None
 
     def pattern(self, queries: Segments, keys: Any, noise: Noise, offsets: Any = None) -> Pattern:
         """`keys` is anything with `starts` and `lengths`."""
         spans = Spans(queries.starts, queries.lengths), Spans(keys.starts, keys.lengths)
-        return Pattern(
-            *spans, offsets, self.mask, self.bias, noise, self.window, self.bounds, self.fill
-        )
+        options = self.mask, self.bias, noise, self.window, self.bounds, self.fill
+        score_mod = None if self.score_mod is None else self.score_mod.prepare()
+        return Pattern(*spans, offsets, *options, score_mod)
 
 
 def as_masking(
@@ -64,6 +66,7 @@ def as_masking(
     window: Window = None,
     mask: Array | None = None,
     bias: Array | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> Masking:
     """Checks `MaskOptions`, whose names have `prefix` for the caller. Cached keys are `None`."""
     if not isinstance(is_causal, bool):
@@ -82,7 +85,11 @@ def as_masking(
         full = {"batch": axes["batch"], "heads": axes["heads"], "queries": bounds[0]}
         _check_dense(axes.caller, prefix + name, dense, kind, full | {"keys": bounds[1]})
     fill = queries.fill, 0.5 if keys is None else keys.fill
-    return Masking(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds, fill)
+    traced = None
+    if score_mod is not None:
+        dtype = max(queries.dtype, (keys or queries).dtype, key=lambda dtype: dtype.itemsize)
+        traced = TracedScoreMod.of(axes.caller, score_mod, dtype, (queries, keys))
+    return Masking(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds, fill, traced)
 
 
 def as_forms(

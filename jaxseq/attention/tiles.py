@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxseq.attention.score_mod import TracedScoreMod
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged.segments import arange, peek_rows, take_rows
@@ -43,6 +44,7 @@ class Pattern:
     """Static bounds on the query and key lengths, where they are known."""
     fill: tuple[float, float] = dataclasses.field(default=(1, 1), metadata={"static": True})
     """A guess at the share of the query and key rows that hold a token, for tuning."""
+    score_mod: TracedScoreMod | None = None
 
 
 class Heads(NamedTuple):
@@ -105,13 +107,33 @@ class Tile(NamedTuple):
     keys: Strip
     heads: int
 
-    def scores(self, query: Array, key: Array) -> Float[Array, "tiles heads queries keys"]:
-        """The logits, with minus infinity wherever a query does not see a key."""
-        scores = against_keys(query, key)
+    def logits(self, scores: Array, seen: Array | None = None) -> Array:
+        """Applies `score_mod`, the bias and the masks. A hidden key gets minus infinity.
+
+        To differentiate this in reverse, pass the result of `seen`.
+        """
+        live, visible = self.queries.live[:, None, :, None], self.visible()
+        if self.pattern.score_mod is not None:
+            finite = jnp.isfinite(scores)
+            modified = self.modify(self.pattern.score_mod, jnp.where(finite, scores, 0), seen)
+            visible &= modified != -jnp.inf if seen is None else seen
+            scores = jnp.where(live, jnp.where(finite, modified, jnp.nan), 0)
         if self.pattern.bias is not None:
             bias = self._pick(self.pattern.bias).astype(scores.dtype)
-            scores += jnp.where(self.queries.live[:, None, :, None], bias, 0)
-        return jnp.where(self.visible(), scores, -jnp.inf)
+            scores += jnp.where(live, bias, 0)
+            visible &= bias != -jnp.inf
+        return jnp.where(visible, scores, -jnp.inf)
+
+    def seen(self, logits: Array) -> Bool[Array, "tiles heads queries keys"]:
+        """Where a real query sees a key."""
+        return self.queries.live[:, None, :, None] & (logits != -jnp.inf)
+
+    def modify(self, score_mod: TracedScoreMod, scores: Array, seen: Array | None) -> Array:
+        _, _, at, to = self._coordinates()
+        first = at[:, 0, 0, 0]
+        if self.pattern.offsets is not None:
+            first += take_rows(self.pattern.offsets, self.ids)
+        return score_mod(scores, first, to[:, 0, 0, 0], seen)
 
     def visible(self) -> Bool[Array, "#tiles #heads #queries keys"]:
         """Slots past the last query see keys too: masking them stops `exp` from vectorising."""
