@@ -179,3 +179,100 @@ def test_a_plain_step_function_sees_weights_change():
 
     for favourite[0] in (1, 2):
         assert as_lists(jaxseq.greedy_decode(step, None, [0], max_length=1)) == [favourite]
+
+
+SEARCHES = {
+    "greedy": jaxseq.greedy_decode,
+    "sampled": partial(jaxseq.sample_decode, key=jax.random.key(0), top_p=0.9),
+    "beam": lambda *a, **k: jaxseq.beam_search(*a, beam_size=2, **k)[0].values.take(
+        2 * np.arange(len(a[2]))
+    ),
+}
+each_search = pytest.mark.parametrize("search", SEARCHES.values(), ids=list(SEARCHES))
+ATTENTION = randomised(jaxseq.init_attention, 4, 2)
+
+
+def count_up(cache, tokens):
+    """Only the next integer may follow. An overflow shows as NaN."""
+    cache, y = jaxseq.step_attention(ATTENTION, cache, jnp.ones((len(tokens), 1, 4)))
+    return cache, jnp.log(jax.nn.one_hot(tokens + 1, 8)) + 0 * y[:, 0, :1]
+
+
+@each_search
+def test_rows_that_have_ended_or_never_began_overflow_no_cache(search):
+    cache = jaxseq.init_attention_cache(ATTENTION, 4, 5)._replace(lengths=np.int32([3, 0, 5, 4]))
+    options = {"max_length": 9, "eos_id": (7, 5), "mask": [True, True, False, True]}
+    found = search(Partial(count_up), cache, [5, 0, 0, 4], **options)
+    assert as_lists(found) == [[6], [1, 2, 3, 4], [], []]
+
+
+def look_up(table, state, tokens):
+    return state, table[tokens]
+
+
+@each_search
+def test_logits_that_are_not_finite(search):
+    table = np.array([[9, 0, np.inf], [-np.inf] * 3, [9, 0, np.inf], [0, np.nan, 0]], np.float32)
+    run = partial(search, Partial(look_up, table), None, max_length=2, eos_id=())
+    assert as_lists(run([0, 1, 3], mask=[True, True, False])) == [[2, 2], [], []]
+    with pytest.raises(ValueError, match="NaN logits"):
+        run([0, 1, 3])
+
+
+def test_a_beam_scores_a_hypothesis_once_with_its_likeliest_end():
+    step = Partial(look_up, np.log(np.array([[0.2, 0.3, 0.5]] * 3, np.float32)))
+    found, scores = jaxseq.beam_search(step, None, [0], beam_size=3, max_length=2, eos_id=[2, 0])
+    assert as_lists(found) == [[[], [1], [1, 1]]]
+    assert_close(scores, np.log([[0.5, 0.15, 0.09]]))
+
+
+def test_sampling_options_may_be_traced_and_cut_ties():
+    def sample(temperature, top_p):
+        step, key = Partial(look_up, jnp.tile(jnp.arange(6) // 5 * 1e-3, (6, 1))), jax.random.key(0)
+        options = {"temperature": temperature, "top_p": top_p, "top_k": 4}
+        return jaxseq.sample_decode(step, None, [0], key=key, max_length=99, **options)
+
+    run = jax.jit(sample)
+    for options, kept in [((1.0, 1.0), {5, 0, 1, 2}), ((1.0, 0.4), {5, 0}), ((1e-30, 1.0), {5})]:
+        assert set(as_lists(run(*options))[0]) == kept
+    for options in [(0.0, 1.0), (np.nan, 1.0), (np.inf, 1.0), (1.0, 0.0), (1.0, 1.5)]:
+        assert not run(*options).is_valid()
+        with pytest.raises(ValueError, match="must be"):
+            sample(*options)
+
+
+def test_a_beam_moves_long_caches_as_it_moves_plain_arrays():
+    keys, values = normal(2, 2, 3, 160, 2, 2)
+    cache = jaxseq.KVCache(keys, 3 * values, np.int32([150, 0, 37]))
+
+    def step(state, tokens):
+        x = jnp.asarray(TABLE)[tokens][:, None]
+        cache, y = jaxseq.step_attention(ATTENTION, jaxseq.KVCache(*state), x)
+        return (cache if isinstance(state, jaxseq.KVCache) else tuple(cache)), y[:, 0] @ TABLE.T
+
+    search = partial(jaxseq.beam_search, Partial(step), start_tokens=START, beam_size=4)
+    assert_close(search(cache, max_length=6), search(tuple(cache), max_length=6))
+
+
+@each_search
+@pytest.mark.parametrize("wrap", [lambda step: step, Partial], ids=["plain", "pytree"])
+def test_searches_under_strict_promotion_and_explicit_axes(search, wrap):
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("strict"):
+        start = jax.device_put(np.uint8([0, 2]), jax.P("data"))
+        table = jax.device_put(np.where(np.eye(4, k=1), 0, -np.inf).astype("f"), jax.P("data"))
+        step = wrap(
+            lambda state, tokens: (state + 1, table.at[tokens].get(out_sharding=jax.P("data")))
+        )
+        found = search(step, start, start, max_length=4, eos_id=3)
+    assert as_lists(found) == [[1, 2], []]
+
+
+def test_wrong_arguments_are_named():
+    search = partial(jaxseq.greedy_decode, STEP, STATE, max_length=1)
+    with pytest.raises(ValueError, match="`eos_id` is 3"):
+        search(START, eos_id=[0, 3])
+    with pytest.raises(ValueError, match="int32"):
+        search(START + 2**32)
+    with pytest.raises(ValueError, match=r"`mask` must be \[batch=3\]"):
+        search(START, mask=[True])
