@@ -171,3 +171,33 @@ def test_checked_raises_where_jit_gives_nan():
         assert_close(jaxseq.checked(fn)(LSTM, jnp.array([3, 1])), fn(LSTM, jnp.array([3, 1])))
         with pytest.raises(jaxseq.LengthError, match="`lengths` must be at most 3, got 4"):
             jaxseq.checked(fn)(LSTM, jnp.array([4, 1]))
+
+
+@pytest.mark.parametrize("implementation", ["narrow", "wide", "reference"])
+def test_half_precision_gradients_count_every_token(implementation):
+    # With these biases the first unit keeps its state, and the second outputs its candidate.
+    bias = np.array([0, 0, 30, -30, 0, 0])
+    half = functools.partial(jax.tree.map, lambda x: jnp.asarray(x, jnp.bfloat16))
+    params = half(jaxseq.GRUParams(np.zeros((1, 6)), np.zeros((2, 6)), bias))
+
+    def total(params, state):
+        x, options = half(np.ones((1, 1024, 1))), {"implementation": implementation}
+        y, _ = jaxseq.scan_sequences(jaxseq.gru_cell, params, x, state, **options)
+        return y.sum(dtype=jnp.float32)
+
+    d_params, d_state = jax.jit(jax.grad(total, (0, 1)))(params, half(np.ones((1, 2))))
+    assert [d_state[0, 0], d_params.bias[5], d_params.input_kernel[0, 5]] == [1024] * 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_weights_are_drawn_in_float32(dtype):
+    init = jax.nn.initializers.orthogonal()
+    with jax.numpy_dtype_promotion("strict"):
+        half, single = (
+            jaxseq.init_gru(jax.random.key(0), 3, 3, recurrent_kernel_init=init, param_dtype=x)
+            for x in (dtype, "float32")
+        )
+        state, x = half.zero_state(1), jnp.ones((1, 2, 3))
+        y, _ = jax.eval_shape(lambda: jaxseq.apply_recurrent(half, x, initial_state=state))
+    assert y.dtype == jnp.float32
+    assert_close(half, jax.tree.map(lambda x: x.astype(dtype), single), 0)

@@ -36,6 +36,9 @@ CELLS = {"RNNCell": jaxseq.rnn_cell, "LSTMCell": jaxseq.lstm_cell, "GRUCell": ja
 
 def as_variables(module):
     leaves = jax.tree.leaves_with_path(module.params)
+    if isinstance(module.params, jaxseq.RecurrentParams):
+        named = {(f"layers_{i.idx}_{j.idx}", key.name): x for (_, i, j, key), x in leaves}
+        return {"params": flax.traverse_util.unflatten_dict(named)}
     return {"params": {jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in leaves}}
 
 
@@ -137,7 +140,7 @@ def test_each_layer_has_its_own_weights():
 def test_linen_refuses_another_width():
     _, wrapper = build("GRU")
     with pytest.raises(
-        ValueError, match=r"need `layers.0.0.input_kernel` to be \(5, 9\), but it is \(4, 9\)"
+        ValueError, match=r"need `layers_0_0/input_kernel` to be \(5, 9\), but it is \(4, 9\)"
     ):
         wrapper.apply(wrapper.init(jax.random.key(0), X), jnp.ones((1, 2, 5)))
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from flax import nnx
 
 from jaxseq.interop.names import State, from_state, to_state
-from jaxseq.nn.base import Weights
 
 T = TypeVar("T")
 
@@ -67,14 +67,14 @@ def load_state_dict(
     params = jax.tree.unflatten(
         tree, [jnp.array(x, was.dtype) for x, was in zip(new, old, strict=True)]
     )
-    if not isinstance(model, Weights):
+    if not isinstance(model, nnx.Module):
         return params
     model.assign(params)
     return model
 
 
 def _params(model: Any) -> Any:
-    return model.params if isinstance(model, Weights) else model
+    return model.params if isinstance(model, nnx.Module) else model
 
 
 def _suffix(path: str | os.PathLike[str]) -> str:

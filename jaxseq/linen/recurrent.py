@@ -1,77 +1,154 @@
-"""Recurrent cells and stacks."""
+"""Stacks of recurrent cells."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import linen
+import jax.numpy as jnp
+from flax import errors, linen
 from jax.nn.initializers import Initializer
 
-from jaxseq.core.checks import Lengths
-from jaxseq.linen.base import Drawn, Layer, width
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import Lengths, check_sizes, check_type
+from jaxseq.linen.base import width
+from jaxseq.linen.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, WithCellOptions
 from jaxseq.ragged.forms import Sequences
-from jaxseq.recurrent import cells, init, layers
+from jaxseq.recurrent.cells import Activation, CellParams
+from jaxseq.recurrent.custom import CustomCell, keeps_methods, stateful_cell_error
+from jaxseq.recurrent.inputs import State
+from jaxseq.recurrent.layers import apply_cells
 
 
-class _Cell(Drawn, linen.RNNCellBase):
-    hidden_features: int
-    recurrent_kernel_init: Initializer | None = None
-
-    @linen.compact
-    def __call__(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
-        """Advances by `x` `[batch, features]`, and returns `(state, output)`."""
-        return cells.step_cell(self._params(in_features=width(x)), state, x, self.dtype)
-
-    @linen.nowrap
-    def initialize_carry(self, rng: Any, input_shape: tuple[int, ...]) -> Any:
-        """Returns the zero state for inputs `[batch, features]`. It does not use `rng`."""
-        shapes = self._shapes(in_features=input_shape[-1])
-        return shapes.zero_state(*input_shape[:-1], dtype=self.dtype)
-
-    @property
-    def num_feature_axes(self) -> int:
-        return 1
+class _WithStackOptions(WithCellOptions, kw_only=True):
+    batch_first: bool = True
+    dropout_rate: float = 0.0
+    deterministic: bool | None = None
+    implementation: Implementation = "auto"
+    make_cell: Callable[[int, int], linen.RNNCellBase | None] | None = None
+    """Given a layer and a direction, returns a cell to use there, or `None` for the built-in."""
 
 
-class RNNCell(_Cell):
-    """An Elman cell with a state `[batch, hidden_features]`."""
+class _Stack(_WithStackOptions):
+    """Cells as `layers[layer][direction]`, whose variables have names like `layers_0_1`."""
 
-    activation: cells.Activation = "tanh"
-    _init = init.init_rnn_cell
-
-
-class LSTMCell(_Cell):
-    """An LSTM cell with an `LSTMState` `[batch, ...]`."""
-
-    projection_features: int | None = None
-    _init = init.init_lstm_cell
-
-
-class GRUCell(_Cell):
-    """A GRU cell with a state `[batch, hidden_features]`."""
-
-    _init = init.init_gru_cell
-
-
-class _Stack(Layer):
     hidden_features: int
     num_layers: int = 1
     bidirectional: bool = False
     recurrent_kernel_init: Initializer | None = None
 
-    @linen.compact
+    def setup(self) -> None:
+        check_sizes(type(self).__name__, num_layers=self.num_layers)
+        make_cell = self.make_cell or (lambda depth, way: None)
+        ways = range(2 if self.bidirectional else 1)
+        self.layers = [
+            [make_cell(depth, way) or self._built_in_cell() for way in ways]
+            for depth in range(self.num_layers)
+        ]
+
     def __call__(
-        self, x: Sequences, lengths: Lengths | None = None, **options: Any
-    ) -> tuple[Sequences, Any]:
-        """Returns the outputs in the form of `x`, and the final state. See `apply_recurrent`."""
-        params = self._params(in_features=width(x))
-        return layers.apply_recurrent(params, x, lengths, **self._mode(**options))
+        self,
+        x: Sequences,
+        lengths: Lengths | None = None,
+        *,
+        initial_state: State | None = None,
+        deterministic: bool | None = None,
+    ) -> tuple[Sequences, State]:
+        """Returns the outputs in the form of `x`, and the final state. See `apply_recurrent`.
+
+        With dropout, give `deterministic` here or to the module.
+        """
+        mode = self.deterministic if deterministic is None else deterministic
+        layers, features = [], width(x)
+        for depth, cells in enumerate(self.layers):
+            named = ((f"layers[{depth}][{way}]", cell) for way, cell in enumerate(cells))
+            pure, widths = zip(*(self._as_pure(*x, features, mode) for x in named), strict=True)
+            layers.append(pure)
+            features = sum(widths)
+        drops = self.dropout_rate and not linen.merge_param(
+            "deterministic", self.deterministic, deterministic
+        )
+        return apply_cells(
+            type(self).__name__,
+            tuple(layers),
+            x,
+            lengths,
+            initial_state=initial_state,
+            batch_first=self.batch_first,
+            dropout_rate=self.dropout_rate if drops else 0.0,
+            dropout_key=self.make_rng("dropout") if drops else None,
+            dtype=self.dtype,
+            implementation=self.implementation,
+        )
+
+    @linen.nowrap
+    def _built_in_cell(self) -> BuiltInCell:
+        raise NotImplementedError
+
+    @linen.nowrap
+    def _cell_options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, **self._draw_options()._asdict()}
+
+    @linen.nowrap
+    def _as_pure(
+        self, name: str, cell: Any, features: int, deterministic: bool | None
+    ) -> tuple[CellParams | CustomCell, int]:
+        """Returns `cell` as the engine takes it, and the width of its output."""
+        if keeps_methods(cell, BuiltInCell) and (cell.dtype is None or cell.dtype == self.dtype):
+            params = cell.params_for(features)
+            return params, params.out_features
+        check_type(type(self).__name__, name, cell, linen.RNNCellBase)
+        module = cell.clone(parent=None, name=None, _deep_clone=True, _reset_names=True)
+        if deterministic is not None and hasattr(module, "deterministic"):
+            module = module.clone(deterministic=deterministic)
+        pure = _PureCell(type(self).__name__, name, module)
+        if self.is_initializing() and not cell.variables.get("params"):
+            for collection, variables in pure.init(cell.make_rng("params"), features).items():
+                for key, value in variables.items():
+                    cell.put_variable(collection, key, value)
+
+        def first_output(variables: Any) -> jax.Array:
+            state = pure.start(variables, jax.random.key(0), (1, features))
+            return pure.step(variables, state, jnp.zeros((1, features)))[1]
+
+        return CustomCell(cell.variables, pure), width(jax.eval_shape(first_output, cell.variables))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PureCell:
+    """A cell as functions of its variables. Equal ones share a compiled program."""
+
+    caller: str
+    name: str
+    module: linen.RNNCellBase
+
+    def init(self, key: jax.Array, features: int) -> Any:
+        """Draws the variables, by taking one step."""
+
+        def first_step(cell: linen.RNNCellBase) -> None:
+            cell(cell.initialize_carry(key, (1, features)), jnp.zeros((1, features)))
+
+        return self.module.init(key, method=first_step)
+
+    def step(self, variables: Any, state: State, x: jax.Array) -> Any:
+        try:
+            return self.module.apply(variables, state, x)
+        except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
+            cause = "asks for a random key or changes its variables"
+            raise stateful_cell_error(self.caller, self.name, self.module, cause) from error
+
+    def start(self, variables: Any, key: jax.Array, input_shape: tuple[int, ...]) -> State:
+        return self.module.apply(variables, key, input_shape, method="initialize_carry")
 
 
 class RNN(_Stack):
     """Elman layers, from tokens `[features]` to `[directions * hidden_features]`."""
 
-    activation: cells.Activation = "tanh"
-    _init = layers.init_rnn
+    activation: Activation = "tanh"
+
+    @linen.nowrap
+    def _built_in_cell(self) -> RNNCell:
+        return RNNCell(self.hidden_features, activation=self.activation, **self._cell_options())
 
 
 class LSTM(_Stack):
@@ -85,10 +162,16 @@ class LSTM(_Stack):
     """
 
     projection_features: int | None = None
-    _init = layers.init_lstm
+
+    @linen.nowrap
+    def _built_in_cell(self) -> LSTMCell:
+        options = self._cell_options() | {"projection_features": self.projection_features}
+        return LSTMCell(self.hidden_features, **options)
 
 
 class GRU(_Stack):
     """GRU layers, from tokens `[features]` to `[directions * hidden_features]`."""
 
-    _init = layers.init_gru
+    @linen.nowrap
+    def _built_in_cell(self) -> GRUCell:
+        return GRUCell(self.hidden_features, **self._cell_options())

@@ -1,14 +1,47 @@
 """What the NNX modules share."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxseq.core.backends import Implementation
-from jaxseq.core.checks import check_rate
+from jaxseq.core.checks import check_rate, is_traced
+
+Params = TypeVar("Params")
+
+
+def read_weights(module: nnx.Module, kind: type[Params]) -> Params:
+    """Fills the dataclass `kind` from the attributes of `module` that have its fields' names."""
+    values = (getattr(module, field.name) for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(*(x.get_value() if isinstance(x, nnx.Variable) else x for x in values))
+
+
+def assign_weights(caller: str, modules: Sequence[nnx.Module], old: Params, new: Params) -> None:
+    """Replaces `old`, which holds what `read_weights` gives for each of `modules`, with `new`.
+
+    Nothing changes unless all of `new` fits. Variables keep their metadata and their sharding.
+    """
+    expected, given = (jax.tree.map(jnp.shape, tree) for tree in (old, new))
+    if given != expected:
+        raise ValueError(f"{caller}: `params` must have the shapes {expected}, got {given}.")
+    kinds = tuple({type(module.params) for module in modules})  # type: ignore[attr-defined]
+    parts = jax.tree.leaves(new, lambda node: isinstance(node, kinds))
+    for module, part in zip(modules, parts, strict=True):
+        for (key,), value in jax.tree.leaves_with_path(part):
+            if isinstance(variable := getattr(module, key.name), nnx.Variable):
+                variable.set_value(_placed_like(value, variable.get_value()))
+            else:
+                setattr(module, key.name, value)
+
+
+def _placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    is_spread = isinstance(old, jax.Array) and not is_traced(old) and len(old.devices()) > 1
+    return jax.device_put(new, old.sharding) if is_spread else new
 
 
 class Weights(nnx.Module):

@@ -2,22 +2,34 @@
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxseq.core.checks import Lengths
-from jaxseq.nn.base import Weights
+from jaxseq.nn.base import assign_weights, read_weights
 from jaxseq.ragged.forms import Sequences
 from jaxseq.structured import crf
 
 
-class CRF(Weights):
+class CRF(nnx.Module):
     """A linear-chain CRF over emissions `[..., num_tags]`. Its weights start at zero."""
 
     def __init__(
         self, num_tags: int, *, batch_first: bool = True, param_dtype: DTypeLike = jnp.float32
     ) -> None:
-        super().__init__(crf.init_crf(num_tags, param_dtype=param_dtype))
+        zeros = crf.init_crf(num_tags, param_dtype=param_dtype)
+        self.transitions = nnx.Param(zeros.transitions)
+        self.start, self.end = nnx.Param(zeros.start), nnx.Param(zeros.end)
         self.batch_first = batch_first
+
+    @property
+    def params(self) -> crf.CRFParams:
+        """The weights as plain arrays, for the pure functions."""
+        return read_weights(self, crf.CRFParams)
+
+    def assign(self, params: crf.CRFParams) -> None:
+        """Overwrites the weights with plain arrays."""
+        assign_weights(type(self).__name__, [self], self.params, params)
 
     def __call__(
         self, emissions: Sequences, tags: Sequences, lengths: Lengths | None = None

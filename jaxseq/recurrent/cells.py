@@ -1,7 +1,7 @@
 """Elman, LSTM and GRU cells, with PyTorch's mathematics and gate order."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxseq.core.numerics import (
     product,
     sigmoid,
 )
+from jaxseq.recurrent.inputs import Rows, State
 
 Activation: TypeAlias = Literal["tanh", "relu"]
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -52,9 +53,10 @@ class CellParams:
     def out_features(self) -> int:
         return self.recurrent_kernel.shape[0]
 
-    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Any:
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> State:
         """Returns the state at the start of a sequence, with the leading axes `batch`."""
-        dtype = accumulation_dtype(self.input_kernel.dtype if dtype is None else dtype)
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = accumulation_dtype(self.input_kernel.dtype if dtype is None else dtype)
         return jnp.zeros((*batch, self.hidden_features), dtype)
 
     def axes(self, caller: str, name: str) -> Axes:
@@ -73,17 +75,18 @@ class CellParams:
     def _shapes(self) -> dict[str, str]:
         return {"recurrent_kernel": "hidden gates", "bias": "gates"}
 
-    def as_state(self, axes: Axes, name: str, state: Any, batch: str, dtype: DTypeLike) -> Any:
-        """Checks `state`, whose leading axes are named by `batch`, and widens it for `dtype`."""
-        return _as_state_array(axes, name, state, f"{batch} hidden", dtype)
+    def as_state(self, axes: Axes, name: str, state: State, batch: str) -> State:
+        """Checks `state`, whose leading axes are named by `batch`."""
+        axes.check(name, state, f"{batch} hidden")
+        return state
 
-    def project(self, x: Array) -> Any:
+    def project(self, x: Array) -> Array:
         return add_bias(product(x, self.input_kernel), self.bias)
 
-    def mix(self, state: Any, projected: Any) -> Any:
+    def mix(self, state: State, projected: Array) -> Rows:
         return projected + product(state, self.recurrent_kernel)
 
-    def activate(self, state: Any, gates: Any) -> tuple[Any, Array]:
+    def activate(self, state: State, gates: Rows) -> tuple[State, Array]:
         raise NotImplementedError
 
 
@@ -120,24 +123,23 @@ class LSTMParams(CellParams):
         projected = {"recurrent_kernel": "output gates", "projection_kernel": "hidden output"}
         return super()._shapes() | projected
 
-    def as_state(self, axes: Axes, name: str, state: Any, batch: str, dtype: DTypeLike) -> Any:
+    def as_state(self, axes: Axes, name: str, state: State, batch: str) -> LSTMState:
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise TypeError(
                 f"{axes.caller}: `{name}` must be an LSTMState(h, c), got {type(state).__name__}."
             )
         width = "hidden" if self.projection_kernel is None else "output"
-        return LSTMState(
-            _as_state_array(axes, f"{name}.h", state[0], f"{batch} {width}", dtype),
-            _as_state_array(axes, f"{name}.c", state[1], f"{batch} hidden", dtype),
-        )
+        axes.check(f"{name}.h", state[0], f"{batch} {width}")
+        axes.check(f"{name}.c", state[1], f"{batch} hidden")
+        return LSTMState(*state)
 
     def mix(self, state: LSTMState, projected: Array) -> Array:
         return super().mix(state.h, projected)
 
     def activate(self, state: LSTMState, gates: Array) -> tuple[LSTMState, Array]:
-        admit, forget, candidate, emit = jnp.split(gates, 4, axis=-1)
-        c = sigmoid(forget) * state.c + sigmoid(admit) * jnp.tanh(candidate)
-        h = sigmoid(emit) * jnp.tanh(c)
+        input_gate, forget_gate, candidate, output_gate = jnp.split(gates, 4, axis=-1)
+        c = sigmoid(forget_gate) * state.c + sigmoid(input_gate) * jnp.tanh(candidate)
+        h = sigmoid(output_gate) * jnp.tanh(c)
         if self.projection_kernel is not None:
             h = product(h, self.projection_kernel)
         return LSTMState(h, c), h.astype(self.input_kernel.dtype)
@@ -160,17 +162,17 @@ class GRUParams(CellParams):
 
     def mix(self, state: Array, projected: Array) -> tuple[Array, Array, Array]:
         at = 2 * self.hidden_features
-        recalled = product(state, self.recurrent_kernel)
+        from_state = product(state, self.recurrent_kernel)
         return (
-            projected[:, :at] + recalled[:, :at],
+            projected[:, :at] + from_state[:, :at],
             projected[:, at:],
-            add_bias(recalled[:, at:], self.candidate_bias),
+            add_bias(from_state[:, at:], self.candidate_bias),
         )
 
     def activate(self, state: Array, gates: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        switches, seen, recalled = gates
-        reset, update = jnp.split(switches, 2, axis=-1)
-        candidate = jnp.tanh(seen + sigmoid(reset) * recalled)
+        reset_and_update, from_input, from_state = gates
+        reset, update = jnp.split(reset_and_update, 2, axis=-1)
+        candidate = jnp.tanh(from_input + sigmoid(reset) * from_state)
         h = candidate + sigmoid(update) * (state - candidate)
         return h, h.astype(self.input_kernel.dtype)
 
@@ -210,16 +212,13 @@ BUILT_IN_CELLS = {rnn_cell: RNNParams, lstm_cell: LSTMParams, gru_cell: GRUParam
 
 
 @compiled("dtype")
-def step_cell(params: CellParams, state: Any, x: Array, dtype: DTypeLike | None = None) -> Any:
+def step_cell(
+    params: CellParams, state: State, x: Array, dtype: DTypeLike | None = None
+) -> tuple[State, Array]:
     """Advances whichever built-in cell `params` are for."""
     axes = params.axes(f"{type(params).__name__.removesuffix('Params').lower()}_cell", "params")
     axes.check("x", x, "batch features")
     dtype = compute_dtype(dtype, params, x)
-    state = params.as_state(axes, "state", state, "batch", dtype)
+    state = cast(params.as_state(axes, "state", state, "batch"), accumulation_dtype(dtype))
     params = cast(params, dtype)
     return params.activate(state, params.mix(state, params.project(x)))
-
-
-def _as_state_array(axes: Axes, name: str, state: Any, shape: str, dtype: DTypeLike) -> Array:
-    axes.check(name, state, shape)
-    return jnp.asarray(state, accumulation_dtype(dtype))

@@ -1,17 +1,14 @@
 """Initial weights of the built-in cells."""
 
-import dataclasses
-from typing import TypedDict, Unpack, get_args
+from typing import TypedDict
 
-import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxseq.core.checks import check_choice, check_sizes
-from jaxseq.core.numerics import symmetric_uniform
 from jaxseq.recurrent.cells import Activation, GRUParams, LSTMParams, RNNParams
+from jaxseq.recurrent.weights import CellSpec, DrawOptions
 
 
 class CellOptions(TypedDict, total=False):
@@ -33,12 +30,19 @@ def init_rnn_cell(
     hidden_features: int,
     *,
     activation: Activation = "tanh",
-    **options: Unpack[CellOptions],
+    use_bias: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
 ) -> RNNParams:
-    """Draws an Elman cell that maps `[batch, in_features]` to `[batch, hidden_features]`."""
-    check_choice("init_rnn_cell", "activation", activation, get_args(Activation))
-    draw = _Draw("init_rnn_cell", key, in_features, hidden_features, **options)
-    return RNNParams(*draw.gates(1, hidden_features), activation)
+    """Draws an Elman cell that maps `[batch, in_features]` to `[batch, hidden_features]`.
+
+    The options are those of `init_lstm_cell`, and `activation` is `"tanh"` or `"relu"`.
+    """
+    options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
+    spec = CellSpec(RNNParams, in_features, hidden_features, options, activation=activation)
+    return spec.draw("init_rnn_cell", key)
 
 
 def init_lstm_cell(
@@ -47,57 +51,50 @@ def init_lstm_cell(
     hidden_features: int,
     *,
     projection_features: int | None = None,
-    **options: Unpack[CellOptions],
+    use_bias: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
 ) -> LSTMParams:
     """Draws an LSTM cell that maps `[batch, in_features]` to `[batch, hidden_features]`.
 
-    With `projection_features`, `h` and the output are projected to that width.
+    Initializers default to PyTorch's `U(±1 / sqrt(hidden_features))`. Each is called once for each
+    gate, with that gate's shape.
+
+    Args:
+        key: A random key.
+        in_features: The width of a token.
+        hidden_features: The width of the memory, and of the output unless that is projected.
+        projection_features: The width to project `h` and the output to.
+        use_bias: Whether the gates have a bias.
+        param_dtype: The dtype of the weights.
+        kernel_init: Draws the kernel of the input.
+        recurrent_kernel_init: Draws the kernels of the state and of the projection.
+        bias_init: Draws the biases.
     """
-    draw = _Draw("init_lstm_cell", key, in_features, hidden_features, **options)
-    if projection_features is None:
-        return LSTMParams(*draw.gates(4, hidden_features))
-    check_sizes("init_lstm_cell", projection_features=projection_features)
-    projection = draw.weight(draw.recurrent_kernel_init, (hidden_features, projection_features))
-    return LSTMParams(*draw.gates(4, projection_features), projection)
+    options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
+    spec = CellSpec(
+        LSTMParams, in_features, hidden_features, options, projection_features=projection_features
+    )
+    return spec.draw("init_lstm_cell", key)
 
 
 def init_gru_cell(
-    key: Array, in_features: int, hidden_features: int, **options: Unpack[CellOptions]
+    key: Array,
+    in_features: int,
+    hidden_features: int,
+    *,
+    use_bias: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
 ) -> GRUParams:
-    """Draws a GRU cell that maps `[batch, in_features]` to `[batch, hidden_features]`."""
-    draw = _Draw("init_gru_cell", key, in_features, hidden_features, **options)
-    return GRUParams(*draw.gates(3, hidden_features), draw.bias(1))
+    """Draws a GRU cell that maps `[batch, in_features]` to `[batch, hidden_features]`.
 
-
-@dataclasses.dataclass
-class _Draw:
-    """Draws one cell's weights."""
-
-    caller: str
-    key: Array
-    in_features: int
-    hidden_features: int
-    use_bias: bool = True
-    param_dtype: DTypeLike = jnp.float32
-    kernel_init: Initializer | None = None
-    recurrent_kernel_init: Initializer | None = None
-    bias_init: Initializer | None = None
-
-    def __post_init__(self) -> None:
-        check_sizes(self.caller, in_features=self.in_features, hidden_features=self.hidden_features)
-
-    def gates(self, count: int, out_features: int) -> tuple[Array, Array, Array | None]:
-        return (
-            self.weight(self.kernel_init, (self.in_features, self.hidden_features), count),
-            self.weight(self.recurrent_kernel_init, (out_features, self.hidden_features), count),
-            self.bias(count),
-        )
-
-    def bias(self, gates: int) -> Array | None:
-        shape = (self.hidden_features,)
-        return self.weight(self.bias_init, shape, gates) if self.use_bias else None
-
-    def weight(self, init: Initializer | None, shape: tuple[int, ...], gates: int = 1) -> Array:
-        self.key, *keys = jax.random.split(self.key, gates + 1)
-        init = init or symmetric_uniform(self.hidden_features**-0.5)
-        return jnp.concatenate([init(key, shape, self.param_dtype) for key in keys], axis=-1)
+    The options are those of `init_lstm_cell`.
+    """
+    options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
+    spec = CellSpec(GRUParams, in_features, hidden_features, options)
+    return spec.draw("init_gru_cell", key)

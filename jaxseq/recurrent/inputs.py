@@ -1,4 +1,4 @@
-"""What the back ends of a recurrence are given."""
+"""What the back ends of a recurrence and of a linear scan are given."""
 
 import dataclasses
 from functools import partial
@@ -70,6 +70,23 @@ class Recurrence:
     def directions(self) -> list[Direction]:
         routes = [self.segments.mirrored if r else arange(self.rows) for r in self.reverse]
         return list(map(Direction, self.cells, self.initial, vary_like(routes, self.segments)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LinearScan:
+    """`h[t] = a[t] * h[t - 1] + b[t]`, in one dtype. Spare rows may lie between the sequences."""
+
+    a: Array
+    """A row for each row of `b`, or a single row for all."""
+    b: Array
+    initial: Array
+    segments: Segments
+    reverse: bool = dataclasses.field(metadata={"static": True})
+
+
+LinearResults: TypeAlias = tuple[Array, Array]
+"""Every token's `h`, and each sequence's final one."""
 
 
 def advance(cell: StagedCell, state: State, projected: Rows) -> tuple[State, Rows, Rows]:

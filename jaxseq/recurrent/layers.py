@@ -1,26 +1,21 @@
 """Stacked and bidirectional RNN, LSTM and GRU layers."""
 
 import dataclasses
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
-from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
-from jaxseq.core.numerics import cast, compute_dtype, index_tree, stack_trees
-from jaxseq.ragged.forms import Form, Sequences, as_form
-from jaxseq.ragged.segments import arange, poison
-from jaxseq.recurrent.cells import Activation, CellParams
-from jaxseq.recurrent.engine import run_recurrence
-from jaxseq.recurrent.init import CellOptions, init_gru_cell, init_lstm_cell, init_rnn_cell
-from jaxseq.recurrent.inputs import Recurrence
+from jaxseq.ragged.forms import Sequences, as_form
+from jaxseq.recurrent.cells import Activation, CellParams, GRUParams, LSTMParams, RNNParams
+from jaxseq.recurrent.inputs import State
+from jaxseq.recurrent.stack import Layers, run_stack
+from jaxseq.recurrent.weights import CellSpec, DrawOptions, Params
 
 
 @jax.tree_util.register_dataclass
@@ -38,17 +33,10 @@ class RecurrentParams:
     def out_features(self) -> int:
         return self.num_directions * self.layers[-1][0].out_features
 
-    def zero_state(self, batch: int, dtype: DTypeLike | None = None) -> Any:
+    def zero_state(self, batch: int, dtype: DTypeLike | None = None) -> State:
         """Returns the default initial state, `[layers * directions, batch, hidden]`."""
         cells = len(self.layers) * self.num_directions
         return self.layers[0][0].zero_state(cells, batch, dtype=dtype)
-
-
-class StackOptions(CellOptions, total=False):
-    """Options of every stack: `num_layers` (1), `bidirectional` (False) and `CellOptions`."""
-
-    num_layers: int
-    bidirectional: bool
 
 
 def init_rnn(
@@ -56,12 +44,22 @@ def init_rnn(
     in_features: int,
     hidden_features: int,
     *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
     activation: Activation = "tanh",
-    **options: Unpack[StackOptions],
+    use_bias: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
 ) -> RecurrentParams:
-    """Draws a stack of Elman cells, from `[..., in_features]` to `[..., directions * hidden]`."""
-    init = partial(init_rnn_cell, activation=activation)
-    return _init_stack(init, key, in_features, hidden_features, **options)
+    """Draws a stack of Elman cells, from `[..., in_features]` to `[..., directions * hidden]`.
+
+    Each cell takes the options of `init_rnn_cell`.
+    """
+    options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
+    spec = CellSpec(RNNParams, in_features, hidden_features, options, activation=activation)
+    return _draw_stack("init_rnn", spec, key, num_layers, bidirectional)
 
 
 def init_lstm(
@@ -69,19 +67,46 @@ def init_lstm(
     in_features: int,
     hidden_features: int,
     *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
     projection_features: int | None = None,
-    **options: Unpack[StackOptions],
+    use_bias: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
 ) -> RecurrentParams:
-    """Draws a stack of LSTM cells, from `[..., in_features]` to `[..., directions * hidden]`."""
-    init = partial(init_lstm_cell, projection_features=projection_features)
-    return _init_stack(init, key, in_features, hidden_features, **options)
+    """Draws a stack of LSTM cells, from `[..., in_features]` to `[..., directions * hidden]`.
+
+    Each cell takes the options of `init_lstm_cell`.
+    """
+    options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
+    spec = CellSpec(
+        LSTMParams, in_features, hidden_features, options, projection_features=projection_features
+    )
+    return _draw_stack("init_lstm", spec, key, num_layers, bidirectional)
 
 
 def init_gru(
-    key: Array, in_features: int, hidden_features: int, **options: Unpack[StackOptions]
+    key: Array,
+    in_features: int,
+    hidden_features: int,
+    *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
+    use_bias: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
 ) -> RecurrentParams:
-    """Draws a stack of GRU cells, from `[..., in_features]` to `[..., directions * hidden]`."""
-    return _init_stack(init_gru_cell, key, in_features, hidden_features, **options)
+    """Draws a stack of GRU cells, from `[..., in_features]` to `[..., directions * hidden]`.
+
+    Each cell takes the options of `init_gru_cell`.
+    """
+    options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
+    spec = CellSpec(GRUParams, in_features, hidden_features, options)
+    return _draw_stack("init_gru", spec, key, num_layers, bidirectional)
 
 
 def apply_recurrent(
@@ -89,13 +114,13 @@ def apply_recurrent(
     x: Sequences,
     lengths: Lengths | None = None,
     *,
-    initial_state: Any = None,
+    initial_state: State | None = None,
     batch_first: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> tuple[Sequences, Any]:
+) -> tuple[Sequences, State]:
     """Runs a stack from `init_rnn`, `init_lstm` or `init_gru`.
 
     Args:
@@ -121,69 +146,81 @@ def apply_recurrent(
     """
     check_type("apply_recurrent", "params", params, RecurrentParams)
     cell = params.layers[0][0]
-    axes = cell.axes(type(cell).__name__.removesuffix("Params"), "params")
+    axes = _check_cells(type(cell).__name__.removesuffix("Params"), params)
     form = as_form(axes, ("x", "lengths"), x, lengths, token="features", batch_first=batch_first)
-    dtype = compute_dtype(dtype, params, form.dtype)
     if initial_state is not None:
         axes.bind("layers*directions", len(params.layers) * params.num_directions, "params")
         leading = "layers*directions batch"
-        initial_state = cell.as_state(axes, "initial_state", initial_state, leading, dtype)
+        initial_state = cell.as_state(axes, "initial_state", initial_state, leading)
     noise = Noise.of(axes.caller, dropout_rate, dropout_key)
-    return _apply(params, form, initial_state, noise, dtype, implementation)
+    return run_stack(axes.caller, params.layers, form, initial_state, noise, dtype, implementation)
 
 
-@compiled("dtype", "implementation")
-def _apply(
-    params: RecurrentParams,
-    form: Form,
-    state: Any,
-    noise: Noise,
-    dtype: DTypeLike,
+def apply_cells(
+    caller: str,
+    layers: Layers,
+    x: Sequences,
+    lengths: Lengths | None,
+    *,
+    initial_state: State | None,
+    batch_first: bool,
+    dropout_rate: float,
+    dropout_key: Array | None,
+    dtype: DTypeLike | None,
     implementation: Implementation,
-) -> tuple[Sequences, Any]:
-    x, segments = form.open()
-    params, directions = cast(params, dtype), params.num_directions
-    state = params.zero_state(segments.lengths.shape[0]) if state is None else state
-    reverse = (False, True)[:directions]
-    finals = []
-    for depth, cells in enumerate(params.layers):
-        if depth:
-            x = noise.at(depth).drop_rows(x, arange(x.shape[0]))
-        _check_layer(params, depth, x)
-        initial = tuple(index_tree(state, depth * directions + d) for d in range(directions))
-        layer = Recurrence(cells, initial, x, segments, reverse, form.even, form.max_length)
-        results = run_recurrence(layer, implementation)
-        x = jnp.concatenate([y for y, _ in results], axis=1)
-        finals += [final for _, final in results]
-    return form.close(x, segments), poison(stack_trees(finals), segments.valid)
+) -> tuple[Sequences, State]:
+    """`apply_recurrent` for the modules, whose cells may be of any kinds and sizes."""
+    cells = [cell for layer in layers for cell in layer]
+    if not cells or any(len(layer) not in (1, 2) for layer in layers):
+        sizes = list(map(len, layers))
+        raise ValueError(
+            f"{caller}: `layers` must hold one or two cells for each layer, got {sizes}."
+        )
+    kinds = {
+        (type(cell), cell.hidden_features, cell.out_features)
+        if isinstance(cell, CellParams)
+        else None
+        for cell in cells
+    }
+    if None not in kinds and len(kinds) == 1 and len(set(map(len, layers))) == 1:
+        return apply_recurrent(
+            RecurrentParams(layers),  # type: ignore[arg-type]
+            x,
+            lengths,
+            initial_state=initial_state,
+            batch_first=batch_first,
+            dropout_rate=dropout_rate,
+            dropout_key=dropout_key,
+            dtype=dtype,
+            implementation=implementation,
+        )
+    axes, names = Axes(caller), ("x", "lengths")
+    form = as_form(axes, names, x, lengths, token="features", batch_first=batch_first)
+    noise = Noise.of(caller, dropout_rate, dropout_key)
+    return run_stack(caller, layers, form, initial_state, noise, dtype, implementation)
 
 
-def _check_layer(params: RecurrentParams, depth: int, x: Array) -> None:
-    first = params.layers[0][0]
-    axes = Axes("apply_recurrent", features=x.shape[1], hidden=first.hidden_features)
-    axes.bind("directions", params.num_directions, "params.layers[0]")
-    axes.bind("directions", len(params.layers[depth]), f"params.layers[{depth}]")
-    for direction, cell in enumerate(params.layers[depth]):
-        name = f"params.layers[{depth}][{direction}]"
-        check_type(axes.caller, name, cell, type(first))
-        widths = cell.axes(axes.caller, name)
-        for axis in ("features", "hidden"):
-            axes.bind(axis, widths[axis], name)
-
-
-def _init_stack(
-    init_cell: Callable[..., CellParams],
-    key: Array,
-    in_features: int,
-    hidden_features: int,
-    num_layers: int = 1,
-    bidirectional: bool = False,
-    **options: Any,
+def _draw_stack(
+    caller: str, spec: CellSpec[Params], key: Array, num_layers: int, bidirectional: bool
 ) -> RecurrentParams:
-    check_sizes("a recurrent stack", num_layers=num_layers)
+    check_sizes(caller, num_layers=num_layers)
     layers = []
     for keys in jax.random.split(key, (num_layers, 2 if bidirectional else 1)):
-        cells = tuple(init_cell(key, in_features, hidden_features, **options) for key in keys)
+        cells = tuple(spec.draw(caller, key) for key in keys)
         layers.append(cells)
-        in_features = len(cells) * cells[0].out_features
+        spec = dataclasses.replace(spec, in_features=len(cells) * cells[0].out_features)
     return RecurrentParams(tuple(layers))
+
+
+def _check_cells(caller: str, params: RecurrentParams) -> Axes:
+    """Checks that the cells fit together, and returns the widths of the first."""
+    first, axes = params.layers[0][0], Axes(caller)
+    axes.bind("directions", params.num_directions, "params.layers[0]")
+    for depth, cells in enumerate(params.layers):
+        axes.bind("directions", len(cells), f"params.layers[{depth}]")
+        for direction, cell in enumerate(cells):
+            name = f"params.layers[{depth}][{direction}]"
+            check_type(caller, name, cell, type(first))
+            axes.bind("hidden", cell.hidden_features, name)
+            axes.bind("output", cell.out_features, name)
+    return first.axes(caller, "params")

@@ -7,15 +7,15 @@ from jaxtyping import PyTree
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_type
 from jaxseq.core.compiling import compiled
-from jaxseq.core.loops import vary_like, varying_axes
-from jaxseq.core.numerics import cast, compute_dtype
+from jaxseq.core.loops import vary_like
+from jaxseq.core.numerics import cast, cast_like, compute_dtype
 from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.forms import Sequences
 from jaxseq.ragged.packed import PackedSequence
 from jaxseq.ragged.segments import poison
 from jaxseq.recurrent.batches import Batches
 from jaxseq.recurrent.cells import BUILT_IN_CELLS
-from jaxseq.recurrent.custom import Cell, TracedCell
+from jaxseq.recurrent.custom import Cell, TracedCell, safe_implementation
 from jaxseq.recurrent.engine import run_recurrence
 from jaxseq.recurrent.inputs import Recurrence, State
 
@@ -64,8 +64,7 @@ def scan_sequences(
             axes, {"x": x}, lengths, batch_first=batch_first, token="features", kind=jnp.floating
         )
         if initial_state is not None:
-            dtype = compute_dtype(None, params, batches.forms[0].dtype)
-            initial_state = params.as_state(axes, "initial_state", initial_state, "batch", dtype)
+            initial_state = params.as_state(axes, "initial_state", initial_state, "batch")
     else:
         leaves, tree = jax.tree.flatten_with_path(x, _is_batch)
         if not leaves:
@@ -97,14 +96,11 @@ def _scan(
     x = jax.tree.unflatten(tree, leaves)
     if cell in BUILT_IN_CELLS:
         staged = cast(params, compute_dtype(None, params, x))
-        state = staged.zero_state(segments.lengths.shape[0]) if state is None else state
+        zeros = staged.zero_state(segments.lengths.shape[0])
+        state = zeros if state is None else cast_like(state, zeros)
     else:
         params, state, x = vary_like((params, state, x), (params, state, batches))
         staged = TracedCell.of("scan_sequences", "cell", cell, params, state, x)
-        # The gradient of a captured value is summed over devices at every step. In the fast back
-        # ends, each device takes its own number of steps, so that sum would hang.
-        if staged.captured and varying_axes(x):
-            implementation = "reference"
     layer = Recurrence((staged,), (state,), x, segments, (reverse,), form.even, form.max_length)
-    ((ys, state),) = run_recurrence(layer, implementation)
+    ((ys, state),) = run_recurrence(layer, safe_implementation(layer, implementation))
     return jax.tree.map(lambda y: form.close(y, segments), ys), poison(state, segments.valid)

@@ -12,9 +12,11 @@ from jaxseq.core.numerics import index_tree, stack_trees
 from jaxseq.onnx.lowering import node
 from jaxseq.onnx.sizes import longest, resize, size_of
 from jaxseq.ragged.segments import arange, merge_axes, take_rows
+from jaxseq.recurrent.backends.reference import LinearScanAsRecurrence
 from jaxseq.recurrent.cells import GRUParams, LSTMParams, RNNParams
 from jaxseq.recurrent.engine import RECURRENCE
 from jaxseq.recurrent.inputs import Recurrence, Results, advance, peek_trees, select_trees
+from jaxseq.recurrent.linear import LINEAR_SCAN
 
 _NATIVE = {
     RNNParams: ("RNN", [0]),
@@ -54,6 +56,7 @@ class OnnxRecurrence(Backend[Recurrence, Results]):
 
 
 RECURRENCE.backends["onnx"] = OnnxRecurrence()
+LINEAR_SCAN.backends["onnx"] = LinearScanAsRecurrence(OnnxRecurrence())
 
 
 def _is_native(cell: Any) -> bool:

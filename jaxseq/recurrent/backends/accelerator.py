@@ -1,23 +1,28 @@
-"""For GPUs and TPUs: a lane for each sequence, and both directions in the same operations."""
+"""For GPUs and TPUs: few launches, each over the whole batch."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from jaxseq.core.loops import count_blocks, known, power_of_two
 from jaxseq.core.numerics import index_tree, stack_trees
+from jaxseq.ragged.segments import peek_rows, select_rows
+from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
 from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel
-from jaxseq.recurrent.inputs import Recurrence, Rows, State
+from jaxseq.recurrent.inputs import LinearScan, Recurrence, Rows, State
 
 T = TypeVar("T")
 
 
 class AcceleratorRecurrence(SweepKernel):
+    """Gives each sequence a lane, and advances both directions in the same operations."""
+
     def run(self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
         plan = _plan(layer)
         run = partial(sweep, plan, Schedule.of(layer.segments, plan.lanes), layer.x)
@@ -44,3 +49,32 @@ class _AcceleratorPlan(Plan):
         return lax.scan(
             lambda s, x: step.run(s, step.fetch(x)), state, xs, reverse=reverse, unroll=8
         )
+
+
+class AcceleratorLinearScan(LinearKernel):
+    """A parallel scan over the whole buffer, whose depth is the logarithm of its rows."""
+
+    def refusal(self, inputs: LinearScan) -> str | None:
+        if jax.export.is_symbolic_dim(inputs.b.shape[0]):
+            return "the number of rows is symbolic"
+        return None
+
+    def accumulate(self, job: Accumulation) -> Array:
+        enters, segments = job.enters, job.segments
+        a = jnp.broadcast_to(jnp.roll(job.a, -job.shift, 0), job.b.shape)
+        b = job.b + select_rows(enters, peek_rows(job.start, segments.ids))
+        _, _, h = lax.associative_scan(_compose, (enters, a, b), reverse=job.reverse)
+        return select_rows(segments.live, h)
+
+
+_Span = tuple[Array, Array, Array]
+"""Whether a sequence starts within some rows, and the `a` and `b` of all their steps together."""
+
+
+def _compose(earlier: _Span, later: _Span) -> _Span:
+    (entered, a_earlier, b_earlier), (enters, a, b) = earlier, later
+    # Many factors above one overflow. Kept finite, their product still leaves a state of zero at
+    # zero, as single steps do.
+    product = jnp.nan_to_num(a * a_earlier, nan=jnp.nan)
+    # A factor of zero would not do to restart a sequence, since it lets NaN through.
+    return entered | enters, product, select_rows(enters, b, a * b_earlier + b)

@@ -1,15 +1,17 @@
-"""For CPUs: a few busy lanes, in chunks that fit the cache."""
+"""For CPUs: cells on a few busy lanes, in chunks that fit the cache, and linear scans in order."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from jax import eval_shape, lax
 from jaxtyping import Array
 
-from jaxseq.core.loops import count_blocks, known, most_of_any_example, vary_like
+from jaxseq.core.loops import count_blocks, known, most_of_any_example, repeat, vary_like
 from jaxseq.core.numerics import index_tree, zeros_like
-from jaxseq.ragged.segments import arange
+from jaxseq.ragged.segments import Segments, arange, peek_rows
+from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
 from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
 from jaxseq.recurrent.inputs import Recurrence, Rows, State
@@ -78,3 +80,29 @@ class _CpuPlan(Plan):
         # Products of a few rows are several times slower against a transposed kernel. The barrier
         # makes XLA transpose it in memory once.
         return lax.optimization_barrier(weights)
+
+
+class CpuLinearScan(LinearKernel):
+    """Visits the tokens in the order of their memory, and reads and writes each once."""
+
+    def accumulate(self, job: Accumulation) -> Array:
+        segments, total = job.segments, job.segments.total
+        tokens = Segments.of(segments.lengths, job.b.shape[0])
+        # Under `vmap`, an example with fewer tokens goes on to write zeros to a spare row.
+        spare = jnp.argmin(segments.live).astype(jnp.int32)
+        rows = jnp.where(tokens.live, tokens.spread(segments.starts) + tokens.positions, spare)
+        entered = jnp.where(peek_rows(job.enters, rows), tokens.ids, -1)
+        # An index out of range is clamped, which also reads a constant `a` from its only row.
+        read = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+        def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            h, out = carry
+            row, sequence = read(rows, index), read(entered, index)
+            carried = read(job.a, row + job.shift) * h
+            h = read(job.b, row) + jnp.where(sequence >= 0, read(job.start, sequence), carried)
+            kept = jnp.where(index < total, h, 0)
+            return h, lax.dynamic_update_index_in_dim(
+                out, kept, row, 0, allow_negative_indices=False
+            )
+
+        return repeat(total, step, zeros_like((job.start[0], job.b)), job.reverse)[1]

@@ -1,6 +1,8 @@
 """One token after another, in plain code that JAX differentiates by itself."""
 
+import dataclasses
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from jaxseq.core.numerics import accumulation_dtype, cast_like, index_tree
 from jaxseq.ragged.segments import arange, select_rows
 from jaxseq.recurrent.inputs import (
     Direction,
+    LinearResults,
+    LinearScan,
     Recurrence,
     Results,
     Rows,
@@ -27,6 +31,32 @@ from jaxseq.recurrent.inputs import (
 class ReferenceRecurrence(Backend[Recurrence, Results]):
     def __call__(self, inputs: Recurrence) -> Results:
         return tuple(_token_by_token(inputs, direction) for direction in inputs.directions)
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearScanAsRecurrence(Backend[LinearScan, LinearResults]):
+    """Runs a linear scan as one more cell on a back end of recurrence."""
+
+    backend: Backend[Recurrence, Results]
+
+    def __call__(self, inputs: LinearScan) -> LinearResults:
+        segments, a = inputs.segments, jnp.broadcast_to(inputs.a, inputs.b.shape)
+        x = jax.tree.map(partial(select_rows, segments.live), (a, inputs.b))
+        layer = Recurrence((_LinearCell(),), (inputs.initial,), x, segments, (inputs.reverse,))
+        return self.backend(layer)[0]
+
+
+class _LinearCell(NamedTuple):
+    def project(self, x: Rows) -> Rows:
+        return x
+
+    def mix(self, state: State, projected: Rows) -> Rows:
+        return projected
+
+    def activate(self, state: State, gates: Rows) -> tuple[State, Rows]:
+        a, b = gates
+        h = a * state + b
+        return h, h
 
 
 def _token_by_token(layer: Recurrence, direction: Direction) -> tuple[Rows, State]:
