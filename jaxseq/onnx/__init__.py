@@ -1,7 +1,17 @@
 """Export to ONNX, with real loops. It needs the `onnx` extra."""
 
-from jaxseq.onnx import arithmetic, backends, control, indexing, shapes  # noqa: F401
+from jaxseq.onnx import (  # noqa: F401  (They enter their rules.)
+    arithmetic,
+    backends,
+    bits,
+    control,
+    indexing,
+    products,
+    reductions,
+    shapes,
+    special,
+)
+from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.exporting import export
-from jaxseq.onnx.graph import ExportError
 
 __all__ = ["ExportError", "export"]

@@ -1,18 +1,19 @@
-"""Rules for elementwise primitives, reductions and products."""
+"""Rules for elementwise arithmetic, comparisons, selection and casts."""
 
-import math
+import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxseq.onnx.graph import ExportError, Graph, Tensor
-from jaxseq.onnx.lowering import jax_rule, node, rule, trace
+from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.graph import Graph, Tensor, element_type
+from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 
 _SAME_NAME = (
-    "abs add ceil cos cosh erf exp floor log max min mul neg pow sign sin sinh sqrt sub tan tanh"
+    "abs acos acosh add asin asinh atan atanh ceil cos cosh exp floor log min neg sin sinh sqrt "
+    "sub tan tanh"
 )
 _ELEMENTWISE = {name: name.title() for name in _SAME_NAME.split()} | {
     "add_any": "Add",
@@ -20,151 +21,160 @@ _ELEMENTWISE = {name: name.title() for name in _SAME_NAME.split()} | {
     "ge": "GreaterOrEqual",
     "gt": "Greater",
     "le": "LessOrEqual",
-    "le_to": "LessOrEqual",
-    "logistic": "Sigmoid",
     "lt": "Less",
-    "lt_to": "Less",
 }
-_REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "or": "Max", "and": "Min"}
 
 
 def elementwise(
-    graph: Graph, equation: Any, kind: str, *inputs: Tensor, **attributes: Any
+    graph: Graph, equation: Equation, kind: str, *inputs: Tensor, **attributes: Any
 ) -> Tensor:
     """Leaves broadcasting to ONNX, so that a bias or a mask is never expanded."""
     (aval,) = (var.aval for var in equation.outvars)
     shapes = [x.held for x in inputs if x.ndim]
     held = tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
-    values = [x.source for x in inputs]
-    # ONNX Runtime neither orders nor selects booleans.
-    widen = inputs[-1].dtype == bool and kind not in ("And", "Or", "Xor", "Not", "Equal", "Cast")
-    if widen:
-        first = int(kind == "Where")
-        values[first:] = [graph.cast(x, np.int32) for x in values[first:]]
-    result = graph.op(kind, *values, **attributes)
-    result = graph.cast(result, bool) if widen and kind in ("Where", "Max", "Min") else result
+    result = graph.op(kind, *(x.source for x in inputs), **attributes)
     return Tensor(result, aval.shape, aval.dtype, held)
 
 
+def converted(graph: Graph, x: Tensor, dtype: Any) -> Tensor:
+    """`x` in another dtype, with its broadcast still put off."""
+    if x.dtype == dtype:
+        return x
+    return Tensor(graph.cast(x.source, dtype), x.shape, np.dtype(dtype), x.held)
+
+
 @rule(*_ELEMENTWISE)
-def _(graph: Graph, equation: Any, *inputs: Tensor, **_: Any) -> Any:
-    kind, (x, *_others) = _ELEMENTWISE[equation.primitive.name], inputs
-    if kind == "Max" and x.dtype == np.float32 and _is_zero(inputs[1]):
+def _(graph: Graph, equation: Equation, *inputs: Tensor) -> Any:
+    return elementwise(graph, equation, _ELEMENTWISE[equation.primitive.name], *inputs)
+
+
+@rule("mul")
+def _(graph: Graph, equation: Equation, *inputs: Tensor, out_dtype: Any = None) -> Any:
+    factors = [converted(graph, x, out_dtype or x.dtype) for x in inputs]
+    if not any(x.constant for x in factors):
+        factors = [x.as_gate or x for x in factors]
+    return elementwise(graph, equation, "Mul", *factors)
+
+
+@rule("max")
+def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
+    if x.dtype == np.float32 and y.known and y.ndim == 0 and y.source == 0:
         return elementwise(graph, equation, "Relu", x)
-    return elementwise(graph, equation, kind, *inputs)
+    return elementwise(graph, equation, "Max", x, y)
 
 
-def _is_zero(x: Tensor) -> bool:
-    return x.known and x.ndim == 0 and x.source == 0
-
-
-@rule("and", "or", "xor", "not")
-def _(graph: Graph, equation: Any, *inputs: Tensor) -> Any:
-    prefix = "" if inputs[0].dtype == bool else "Bitwise"
-    return elementwise(graph, equation, prefix + equation.primitive.name.title(), *inputs)
+@rule("pow")
+def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
+    if y.dtype == np.uint64:
+        raise ExportError("ONNX Runtime takes no exponent of uint64")
+    return elementwise(
+        graph, equation, "Pow", x, converted(graph, y, x.dtype if y.floating else np.int64)
+    )
 
 
 @rule("div", "rem")
-def _(graph: Graph, equation: Any, x: Tensor, y: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
     divides = equation.primitive.name == "div"
-    floating = jnp.issubdtype(x.dtype, jnp.floating)
-    if divides and (floating or (y.known and y.source.all())):
-        return elementwise(graph, equation, "Div", x, y)
-    if floating:
+    if x.floating and not divides:
         return elementwise(graph, equation, "Mod", x, y, fmod=1)
+    if divides and (x.floating or (y.constant and (y.source > 0).all())):
+        return elementwise(graph, equation, "Div", x, y)
+    if y.constant and (y.source > 0).all():
+        return trace(graph, lambda x, y: x - lax.div(x, y) * y, [x, y])
 
-    def by_xla_rules(x: Any, y: Any) -> Any:
-        """An integer division by zero would kill ONNX Runtime."""
+    def by_xla_rules(x: Array, y: Array) -> Array:
+        """Dividing by 0, or the least integer by -1, would kill ONNX Runtime's process."""
         x, y = jnp.broadcast_arrays(x, y)
-        quotient = node("Div", [x, jnp.where(y == 0, 1, y)], x)
+        negates = y == -1 if jnp.issubdtype(x.dtype, jnp.signedinteger) else False
+        quotient = node("Div", [x, jnp.where((y == 0) | negates, 1, y)], x)
+        quotient = jnp.where(negates, 0 - x, quotient)
         return jnp.where(y == 0, ~jnp.zeros_like(x), quotient) if divides else x - quotient * y
 
     return trace(graph, by_xla_rules, [x, y])
 
 
 @rule("round")
-def _(graph: Graph, equation: Any, x: Tensor, rounding_method: Any) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, rounding_method: lax.RoundingMethod) -> Any:
+    def away_from_zero(x: Array) -> Array:
+        whole = jnp.floor(jnp.abs(x))  # Adding a half first would itself round.
+        return jnp.sign(x) * (whole + (jnp.abs(x) - whole >= 0.5))
+
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return elementwise(graph, equation, "Round", x)
-    return trace(graph, lambda x: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5), [x])
+    return trace(graph, away_from_zero, [x])
+
+
+@rule("sign")
+def _(graph: Graph, equation: Equation, x: Tensor) -> Any:
+    if x.floating:  # A zero keeps its sign.
+        return trace(graph, lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)), [x])
+    return elementwise(graph, equation, "Sign", x)
 
 
 @rule("convert_element_type")
-def _(graph: Graph, equation: Any, x: Tensor, new_dtype: Any, **_: Any) -> Any:
-    source = x.source if x.dtype == new_dtype else graph.cast(x.source, new_dtype)
-    return Tensor(source, x.shape, np.dtype(new_dtype), x.held)
+def _(graph: Graph, _: Equation, x: Tensor, new_dtype: np.dtype) -> Any:
+    def saturate(x: Array) -> Array:
+        """XLA turns NaN into 0 and stops at the ends of the range. ONNX leaves both undefined."""
+        x, bounds = x.astype(jnp.promote_types(x.dtype, jnp.float32)), jnp.iinfo(new_dtype)
+        above = x >= float(bounds.max + 1)
+        inside = jnp.where(above | (x != x), 0, jnp.maximum(x, float(bounds.min)))
+        whole = node(
+            "Cast", [inside], jnp.zeros(x.shape, new_dtype), to=int(element_type(new_dtype))
+        )
+        return jnp.where(above, np.array(bounds.max, new_dtype), whole)
+
+    if x.floating and jnp.issubdtype(new_dtype, jnp.integer):
+        return trace(graph, saturate, [x])
+    return converted(graph, x, new_dtype)
 
 
 @rule("select_n")
-def _(graph: Graph, equation: Any, which: Tensor, *cases: Tensor) -> Any:
-    if which.dtype == bool:
-        return elementwise(graph, equation, "Where", which, cases[-1], cases[0])
-    return trace(
-        graph, lambda i, *xs: jnp.select([i == n for n in range(len(xs))], xs), [which, *cases]
+def _(graph: Graph, equation: Equation, which: Tensor, *cases: Tensor) -> Any:
+    def by_number(which: Array, chosen: Array, *others: Array) -> Array:
+        for number, other in enumerate(others, 1):
+            chosen = jnp.where(which >= number, other, chosen)
+        return chosen
+
+    if which.dtype != bool:
+        return trace(graph, by_number, [which, *cases])
+    no, yes = cases[0], cases[-1]
+    # ONNX Runtime's `Where` turns -0 into 0 in its first branch, so only constants go there.
+    if not _may_hold_negative_zero(yes):
+        return elementwise(graph, equation, "Where", which, yes, no)
+    # The runtime would undo a `Not` by swapping the branches back.
+    opposite = dataclasses.replace(which, source=graph.op("Xor", which.source, np.True_))
+    if not _may_hold_negative_zero(no):
+        return elementwise(graph, equation, "Where", opposite, no, yes)
+    one = Tensor(np.ones((), yes.dtype), (), yes.dtype, ())
+    factors = (
+        elementwise(graph, equation, "Where", c, one, x) for c, x in ((which, no), (opposite, yes))
     )
+    return elementwise(graph, equation, "Mul", *factors)
+
+
+def _may_hold_negative_zero(x: Tensor) -> bool:
+    return x.floating and (not x.constant or bool(np.signbit(x.source[x.source == 0]).any()))
 
 
 @jax_rule("integer_pow")
-def _(x: Any, y: int) -> Any:
-    power = math.prod([x] * abs(y), start=jnp.ones_like(x))
+def _(x: Array, y: int) -> Array:
+    power = x if y else jnp.ones_like(x)
+    for bit in f"{abs(y):b}"[1:]:
+        power = power * power * x if bit == "1" else power * power
     return power if y >= 0 else 1 / power
 
 
-@jax_rule("log1p")
-def _(x: Any, **_: Any) -> Any:
-    """The quotient cancels the rounding of `1 + x`, so that small values keep their digits."""
-    u = 1 + x
-    return jnp.where((u == 1) | (u == jnp.inf), x, jnp.log(u) * (x / (u - 1)))
+@jax_rule("lt_to")
+def _precedes(x: Array, y: Array) -> Array:
+    """The total order that searches use, in which -0 comes before 0 and NaN comes last."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x < y
+    return (x < y) | ((x == x) & (y != y)) | ((x == y) & (1 / x < 1 / y))
 
 
+jax_rule("le_to")(lambda x, y: ~_precedes(y, x))
+jax_rule("eq_to")(lambda x, y: ~(_precedes(x, y) | _precedes(y, x)))
 jax_rule("clamp")(lambda low, x, high: lax.min(lax.max(x, low), high))
-jax_rule("erfc")(lambda x, **_: 1 - lax.erf(x))
-jax_rule("exp2")(lambda x, **_: jnp.exp(x * math.log(2)))
-jax_rule("expm1")(lambda x, **_: jnp.tanh(x / 2) * (jnp.exp(x) + 1))
 jax_rule("is_finite")(lambda x: jnp.abs(x) < jnp.inf)
 jax_rule("ne")(lambda x, y: ~lax.eq(x, y))
-jax_rule("rsqrt")(lambda x, **_: 1 / jnp.sqrt(x))
-jax_rule("square")(lambda x, **_: x * x)
-
-
-@rule(*(f"reduce_{name}" for name in _REDUCTIONS))
-def _(graph: Graph, equation: Any, x: Tensor, axes: Any, **_: Any) -> Any:
-    name = equation.primitive.name.removeprefix("reduce_")
-    if name in ("and", "or") and x.dtype != bool:
-        raise ExportError("only booleans can be reduced by `and` and `or`")
-    value = graph.cast(x, np.int32) if x.dtype == bool else x
-    result = graph.op(
-        f"Reduce{_REDUCTIONS[name]}", value, list(axes), keepdims=0, noop_with_empty_axes=1
-    )
-    return graph.op("Greater", result, np.int32(0)) if x.dtype == bool else result
-
-
-@rule("argmax", "argmin")
-def _(graph: Graph, equation: Any, x: Tensor, axes: Any, index_dtype: Any) -> Any:
-    kind = "ArgMax" if equation.primitive.name == "argmax" else "ArgMin"
-    value = graph.cast(x, np.int32) if x.dtype == bool else x
-    found = graph.cast(graph.op(kind, value, axis=axes[0], keepdims=0), index_dtype)
-    return graph.reshape(found, equation.outvars[0].aval.shape)  # An empty input keeps its axis.
-
-
-@rule("cumsum")
-def _(graph: Graph, _: Any, x: Tensor, axis: int, reverse: bool) -> Any:
-    return graph.op("CumSum", x, np.int64(axis), reverse=int(reverse))
-
-
-@jax_rule("dot_general")
-def _(x: Any, y: Any, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Any:
-    (x_inner, y_inner), (x_batch, y_batch) = dimension_numbers
-    x_free, y_free = (
-        [axis for axis in range(z.ndim) if axis not in (*inner, *batch)]
-        for z, inner, batch in ((x, x_inner, x_batch), (y, y_inner, y_batch))
-    )
-    dtype = preferred_element_type or x.dtype
-    batch = [x.shape[axis] for axis in x_batch]
-    free = [x.shape[axis] for axis in x_free], [y.shape[axis] for axis in y_free]
-    inner = math.prod(x.shape[axis] for axis in x_inner)
-    rows, columns = map(math.prod, free)
-    x = x.transpose(*x_batch, *x_free, *x_inner).reshape(*batch, rows, inner).astype(dtype)
-    y = y.transpose(*y_batch, *y_inner, *y_free).reshape(*batch, inner, columns).astype(dtype)
-    product = node("MatMul", [x, y], jax.ShapeDtypeStruct((*batch, rows, columns), dtype))
-    return product.reshape((*batch, *free[0], *free[1]))
+jax_rule("square")(lambda x: x * x)

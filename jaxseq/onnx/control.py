@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, Tensor
-from jaxseq.onnx.lowering import lower, rule, trace
+from jaxseq.onnx.lowering import Equation, lower, rule, trace
 from jaxseq.onnx.shapes import flip
 from jaxseq.ragged.segments import select_rows
 
@@ -16,25 +17,37 @@ _CONDITION = jax.core.ShapedArray((), np.bool_)
 
 
 @rule("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-@rule("checkpoint", "remat", "remat2")
-def _(graph: Graph, equation: Any, *inputs: Tensor, **params: Any) -> Any:
+@rule("checkpoint", "composite", "eval_jaxpr", "remat", "remat2")
+def _(graph: Graph, equation: Equation, *inputs: Tensor, **params: Any) -> Any:
     return lower(
         graph, next(params[x] for x in ("jaxpr", "call_jaxpr", "call") if x in params), inputs
     )
 
 
+@rule("call_hi_primitive")
+def _(graph: Graph, _: Equation, *inputs: Tensor, _prim: Any) -> Any:
+    """Newer versions of JAX keep some functions whole, with their definition in `expand`."""
+    return trace(graph, lambda *xs: _prim.expand(*jax.tree.unflatten(_prim.in_tree, xs)), inputs)
+
+
 @rule("platform_index")
-def _(graph: Graph, equation: Any, platforms: Any) -> Any:
-    """Takes the default branch, or else the CPU's."""
-    index = (
-        platforms.index(None) if None in platforms else ["cpu" in x for x in platforms].index(True)
-    )
+def _(graph: Graph, equation: Equation, platforms: Any) -> Any:
+    """Takes the CPU's branch, or else the default."""
+    on_cpu = [index for index, names in enumerate(platforms) if names and "cpu" in names]
+    if not on_cpu and None not in platforms:
+        raise ExportError("`platform_dependent` has no branch for the CPU, and no default")
+    index = on_cpu[0] if on_cpu else platforms.index(None)
     return Tensor.of(np.array(index, np.int32), equation.outvars[0].aval)
 
 
 @rule("cond")
 def _(
-    graph: Graph, equation: Any, index: Tensor, *operands: Tensor, branches: Any, **_: Any
+    graph: Graph,
+    equation: Equation,
+    index: Tensor,
+    *operands: Tensor,
+    branches: Any,
+    branches_platforms: Any = None,
 ) -> Any:
     if index.known:
         return lower(graph, branches[int(index.source)], operands)
@@ -59,7 +72,7 @@ def _(
 @rule("while")
 def _(
     graph: Graph,
-    _: Any,
+    _: Equation,
     *inputs: Tensor,
     cond_jaxpr: Any,
     cond_nconsts: int,
@@ -67,6 +80,8 @@ def _(
     body_nconsts: int,
 ) -> Any:
     for_cond, for_body, start = _split(inputs, cond_nconsts, body_nconsts)
+    if not start:
+        return []
 
     def wanted(graph: Graph, carry: Sequence[Tensor]) -> Tensor:
         return lower(graph, cond_jaxpr, [*for_cond, *carry])[0]
@@ -90,9 +105,17 @@ def _(
 
 @rule("scan")
 def _(
-    graph: Graph, equation: Any, *inputs: Tensor, jaxpr: Any, length: Any, reverse: bool, **_: Any
+    graph: Graph,
+    equation: Equation,
+    *inputs: Tensor,
+    jaxpr: Any,
+    length: Any,
+    reverse: bool,
+    **_: Any,
 ) -> Any:
     results = [var.aval for var in equation.outvars]
+    if not results:
+        return []
     carried = _count_unstacked(results, jaxpr.out_avals)
     scanned = len(inputs) - _count_unstacked(inputs, jaxpr.in_avals)
     fixed, start, xs = _split(inputs, len(inputs) - scanned - carried, carried)

@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import flax.errors
 import jax
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from jaxseq.core.backends import exporter
+from jaxseq.onnx.branches import refusing_branches
+from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, is_static
 from jaxseq.onnx.lowering import lower
 from jaxseq.onnx.sizes import OnnxExporter
@@ -30,6 +33,9 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
             shape is kept as it is, symbolic dimensions included. The first two axes of an array,
             such as `[batch, time]`, become symbolic wherever `fn` allows.
 
+    Raises:
+        ExportError: ONNX Runtime could not load the model, or would compute another function.
+
     Example:
         >>> lstm = jaxseq.nn.LSTM(4, 6, rngs=nnx.Rngs(0))
         >>> proto = jaxseq.onnx.export(lstm, jnp.ones((3, 5, 4)), jnp.array([5, 0, 2]))
@@ -42,11 +48,11 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
     scope = next((size.scope for size in symbolic), jax.export.SymbolicScope())
 
     def trace(shapes: Sequence[Any]) -> Any:
-        types = (jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, given, strict=True))
-        with exporter(OnnxExporter(scope)):  # The lambda hides `fn` from JAX's cache of traces.
-            return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(
-                *jax.tree.unflatten(tree, types)
-            )
+        types = (
+            jax.ShapeDtypeStruct(shape, x.dtype, weak_type=x.weak_type)
+            for shape, x in zip(shapes, given, strict=True)
+        )
+        return _trace(fn, jax.tree.unflatten(tree, types), scope)
 
     jaxpr, results = _trace_loosely(trace, leaves, [x.shape for x in given], scope)
     graph = Graph()
@@ -64,6 +70,22 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
     return ir.to_proto(common.RemoveUnusedNodesPass()(model).model)
 
 
+def _trace(fn: Callable[..., Any], args: Sequence[Any], scope: jax.export.SymbolicScope) -> Any:
+    """Returns the jaxpr, and the shapes of the results in their pytree."""
+    try:
+        with exporter(OnnxExporter(scope)), refusing_branches(scope):
+            # The lambda hides `fn` from JAX's cache of traces.
+            return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
+    except flax.errors.TraceContextError as error:
+        raise ExportError(
+            "a module changes its state, as dropout and batch norm do in train mode; "
+            "call its `.eval()` first"
+        ) from error
+    except jax.errors.InconclusiveDimensionOperation as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise ExportError(f"it needs a fixed size for a symbolic axis. {cause}") from error
+
+
 def _trace_loosely(trace: Callable[..., Any], leaves: Any, shapes: list[Any], scope: Any) -> Any:
     """Frees the leading axes of example arrays, in the smallest groups that `trace` accepts."""
     traced = trace(shapes)
@@ -71,7 +93,8 @@ def _trace_loosely(trace: Callable[..., Any], leaves: Any, shapes: list[Any], sc
     numbers = itertools.count()
     for index, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)):
         for axis, size in enumerate(() if isinstance(leaf, jax.ShapeDtypeStruct) else shape[:2]):
-            by_size[size].append((index, axis))
+            if size:  # JAX takes a symbolic size for at least 1, so `fn` might branch another way.
+                by_size[size].append((index, axis))
     for axes in by_size.values():
         counts = range(1, len(axes) + 1) if len(axes) <= _MOST_AXES_TO_TELL_APART else [len(axes)]
         for group in (x for count in counts for x in itertools.combinations(axes, count)):

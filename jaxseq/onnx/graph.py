@@ -8,21 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
+from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.kernels import check_dtype, result_dtypes, working_dtype
+
 OPSET = 21
 Shape = tuple[Any, ...]
-
-
-class ExportError(NotImplementedError):
-    """The function does something that has no ONNX counterpart here."""
-
-    primitive = ""
-    line = ""
-
-    def __str__(self) -> str:
-        return f"Cannot export `{self.primitive}` at {self.line}: {self.args[0]}."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +28,8 @@ class Tensor:
     dtype: np.dtype
     held: Shape
     """The shape of `source`. It has 1 where a broadcast has been put off, perhaps for good."""
+    as_gate: "Tensor | None" = None
+    """A faster form that rounds tiny values to 0, which is good enough where it gates a tensor."""
 
     @classmethod
     def of(cls, source: Any, like: Any) -> "Tensor":
@@ -44,8 +40,17 @@ class Tensor:
         return len(self.shape)
 
     @property
+    def floating(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.floating)
+
+    @property
+    def constant(self) -> bool:
+        """Whether its entries are known, though perhaps not its shape."""
+        return isinstance(self.source, np.ndarray)
+
+    @property
     def known(self) -> bool:
-        return isinstance(self.source, np.ndarray) and is_static(self.shape)
+        return self.constant and is_static(self.shape)
 
 
 def is_static(sizes: Any) -> bool:
@@ -53,6 +58,7 @@ def is_static(sizes: Any) -> bool:
 
 
 def element_type(dtype: Any) -> ir.DataType:
+    check_dtype(np.dtype(dtype))
     return ir.DataType.from_numpy(np.dtype(dtype))
 
 
@@ -68,6 +74,7 @@ class Graph:
         self._numbers: Any = parent._numbers if parent else itertools.count()
 
     def input(self, like: Any, name: str | None = None) -> Tensor:
+        check_dtype(like.dtype)
         self.inputs.append(value := self._describe(ir.Value(name=self._name()), like, name))
         return Tensor.of(value, like)
 
@@ -76,7 +83,17 @@ class Graph:
         return self.multi_op(kind, inputs, 1, **attributes)[0]
 
     def multi_op(self, kind: str, inputs: Any, count: int, **attributes: Any) -> Sequence[ir.Value]:
+        """Adds a node with `count` results, between casts if the runtime lacks its dtype."""
         values = [self.value(x) for x in inputs]
+        first = int(kind in ("Where", "Loop"))  # The first input that holds data.
+        dtype = values[first].meta["dtype"]
+        dtypes = result_dtypes(kind, dtype, count, attributes)
+        if (working := working_dtype(kind, dtype)) != dtype:
+            values[first:] = [
+                self.cast(x, working) if x is not None and x.meta["dtype"] == dtype else x
+                for x in values[first:]
+            ]
+            return list(map(self.cast, self.multi_op(kind, values, count, **attributes), dtypes))
         attributes = {
             k: x.item() if isinstance(x, np.generic) else x for k, x in attributes.items()
         }
@@ -84,14 +101,17 @@ class Graph:
         key = kind, count, *values, *attributes, *plain
         if key not in self._seen:
             outputs = [ir.Value(name=self._name()) for _ in range(count)]
+            for output, result in zip(outputs, dtypes, strict=True):
+                output.meta["dtype"] = result
             self.nodes.append(ir.node(kind, values, attributes, outputs=outputs, name=self._name()))
             self._seen[key] = outputs
         return self._seen[key]
 
     def cast(self, x: Any, dtype: Any) -> ir.Value:
-        if isinstance(x, Tensor) and x.dtype == dtype:
-            return self.value(x)
-        return self.op("Cast", x, to=int(element_type(dtype)))
+        value = self.value(x)
+        if value.meta["dtype"] == dtype:
+            return value
+        return self.op("Cast", value, to=int(element_type(dtype)))
 
     def reshape(self, x: Any, shape: Shape) -> ir.Value:
         return self.op("Reshape", x, list(shape), allowzero=1)
@@ -124,6 +144,7 @@ class Graph:
         sizes = [n if is_static(n) else name and str(n) for n in like.shape]
         value.name, value.shape = name or value.name, ir.Shape(sizes)
         value.type = ir.TensorType(element_type(like.dtype))
+        value.meta["dtype"] = np.dtype(like.dtype)
         return value
 
     def _name(self) -> str:
@@ -132,6 +153,7 @@ class Graph:
     def _constant(self, array: np.ndarray) -> ir.Value:
         key = array.dtype, array.shape, array.tobytes()
         if key not in self.constants:
+            check_dtype(array.dtype)
             tensor = ir.tensor(np.array(array, order="C"), name=self._name())
             self.constants[key] = self._describe(
                 ir.Value(name=tensor.name, const_value=tensor), array, None

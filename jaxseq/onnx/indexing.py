@@ -1,4 +1,4 @@
-"""Rules for gathers, scatters and sorts.
+"""Rules for gathers and scatters.
 
 JAX clamps, fills or drops an index that is out of range, where ONNX fails. So the operand becomes
 rows with one spare row after them, and every index becomes the number of a row.
@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxseq.onnx.graph import ExportError, Graph, Tensor, element_type, is_static
-from jaxseq.onnx.lowering import jax_rule, node, rule, trace
+from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.graph import Graph, Tensor, element_type, is_static
+from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 
-_SCATTERS = {"scatter": None, "add": "add", "mul": "mul", "min": "min", "max": "max"}
+_SCATTERS = {"scatter": None, "add": "add", "sub": "add", "mul": "mul", "min": "min", "max": "max"}
 
 
 class _Rows(NamedTuple):
@@ -46,7 +47,7 @@ class _Rows(NamedTuple):
         for axis in indexed:
             rows = rows * shape[axis]
             if axis in mapped:
-                start = indices[..., mapped.index(axis)].astype(jnp.int32)
+                start = _as_int32(indices[..., mapped.index(axis)])
                 start = start.reshape((*batch, *[1] * len(windows)))
                 clamped = jnp.maximum(jnp.minimum(start, shape[axis] - sizes[axis]), 0)
                 rows, inside = rows + clamped, inside & (clamped == start)
@@ -69,6 +70,14 @@ class _Rows(NamedTuple):
         return x if spare is None else jnp.concatenate([x, jnp.full((1, *token), spare, x.dtype)])
 
 
+def _as_int32(indices: Any) -> Any:
+    """An index that int32 cannot hold stays out of range, and does not wrap around."""
+    if not np.can_cast(indices.dtype, np.int32):
+        low = max(jnp.iinfo(indices.dtype).min, -1)
+        indices = jnp.clip(indices, low, np.iinfo(np.int32).max)
+    return indices.astype(jnp.int32)
+
+
 @jax_rule("gather")
 def _(
     x: Any,
@@ -77,8 +86,9 @@ def _(
     slice_sizes: Any,
     mode: Any,
     fill_value: Any,
-    **_: Any,
 ) -> Any:
+    if mode == lax.GatherScatterMode.ONE_HOT:
+        raise ExportError("jaxseq has no ONNX rule for the mode `one_hot`")
     fills = mode == lax.GatherScatterMode.FILL_OR_DROP
     rows = _Rows.of(x.shape, indices, slice_sizes, dimension_numbers, clamp=not fills)
     may_be_empty = not is_static([x.shape[axis] for axis in rows.indexed])
@@ -89,13 +99,21 @@ def _(
 
 @rule("scatter", *(f"scatter{dash}{name}" for name in _SCATTERS for dash in "-_"))
 def _(
-    graph: Graph, equation: Any, *inputs: Tensor, dimension_numbers: Any, mode: Any, **params: Any
+    graph: Graph,
+    equation: Equation,
+    *inputs: Tensor,
+    dimension_numbers: Any,
+    mode: Any,
+    update_jaxpr: Any,
+    update_consts: Any,
 ) -> Any:
-    reduction = _SCATTERS[equation.primitive.name.removeprefix("scatter")[1:] or "scatter"]
-    if reduction is None and params["update_jaxpr"] is not None:
+    name = equation.primitive.name.removeprefix("scatter")[1:] or "scatter"
+    if name == "scatter" and update_jaxpr is not None:
         raise ExportError("ONNX cannot scatter with a function of your own")
-    clamp = mode == lax.GatherScatterMode.CLIP
-    return trace(graph, partial(_scatter, dimension_numbers, clamp, reduction), inputs)
+    scatter = partial(
+        _scatter, dimension_numbers, mode == lax.GatherScatterMode.CLIP, _SCATTERS[name]
+    )
+    return trace(graph, lambda x, i, y: scatter(x, i, -y if name == "sub" else y), inputs)
 
 
 def _scatter(numbers: Any, clamp: bool, reduction: Any, x: Any, indices: Any, updates: Any) -> Any:
@@ -109,34 +127,30 @@ def _scatter(numbers: Any, clamp: bool, reduction: Any, x: Any, indices: Any, up
     if reduction is None:
         flat = node("ScatterND", [flat, _int64(targets.reshape(targets.size, 1)), updates], flat)
     else:  # ScatterND would race where two updates go to the same row.
-        inputs = flat, jnp.broadcast_to(targets, updates.shape), updates
-        flat = node("ScatterElements", inputs, flat, axis=0, reduction=reduction)
+        flat = _combine(flat, jnp.broadcast_to(targets, updates.shape), updates, reduction)
     axes = [*rows.indexed, *rows.whole]
     return flat[:-1].reshape([x.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+
+
+def _combine(x: Any, targets: Any, updates: Any, reduction: str) -> Any:
+    def scatter(x: Any, updates: Any, reduction: str) -> Any:
+        return node("ScatterElements", (x, targets, updates), x, axis=0, reduction=reduction)
+
+    result = scatter(x, updates, reduction)
+    if reduction not in ("max", "min") or not jnp.issubdtype(x.dtype, jnp.floating):
+        return result
+
+    def restore_nans() -> Any:
+        """ONNX Runtime lets a later update overwrite NaN."""
+        nans = scatter(*(jnp.isnan(y).astype(jnp.int32) for y in (x, updates)), "max")
+        return jnp.where(nans > 0, jnp.nan, result)
+
+    # A sum is NaN if any entry is, and far cheaper than a second scatter.
+    total = jax.ShapeDtypeStruct((), x.dtype)
+    suspect = jnp.isnan(sum(node("ReduceSum", [y], total, keepdims=0) for y in (x, updates)))
+    return lax.cond(suspect, restore_nans, lambda: result)
 
 
 def _int64(x: Any) -> Any:
     """JAX goes on thinking of it as int32."""
     return node("Cast", [x], x, to=int(element_type(np.int64)))
-
-
-@rule("top_k")
-def _(graph: Graph, equation: Any, x: Tensor, k: Any, axis: int, **_: Any) -> Any:
-    return _top(graph, x, k, axis, largest=True)
-
-
-def _top(graph: Graph, x: Tensor, count: Any, axis: int, largest: bool) -> Any:
-    """Among equals, both JAX and ONNX put the earlier first."""
-    value = graph.cast(x, np.int32) if x.dtype == bool else x
-    values, places = graph.multi_op("TopK", [value, [count]], 2, axis=axis, largest=int(largest))
-    return values, graph.cast(places, np.int32)
-
-
-@rule("sort")
-def _(graph: Graph, equation: Any, *inputs: Tensor, dimension: int, num_keys: int, **_: Any) -> Any:
-    for key in reversed(range(num_keys)):
-        _values, order = _top(graph, inputs[key], inputs[0].shape[dimension], dimension, False)
-        inputs = tuple(
-            Tensor.of(graph.op("GatherElements", x, order, axis=dimension), x) for x in inputs
-        )
-    return inputs

@@ -1,20 +1,35 @@
 """Walks a jaxpr: folds what is constant, and hands the rest to the table of rules."""
 
 import dataclasses
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jaxseq.onnx.graph import ExportError, Graph, Tensor, is_static
+from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.graph import Graph, Tensor, is_static
+from jaxseq.onnx.kernels import check_dtype
 
+Equation: TypeAlias = core.JaxprEqn
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By a primitive's name: `(graph, equation, *tensors, **params)` to tensors or ONNX values."""
+
+_HINTS = frozenset(
+    {
+        *("accuracy", "precision", "weak_type"),
+        *("out_sharding", "sharding"),
+        *("indices_are_sorted", "is_stable", "unique_indices"),
+        *("_split_transpose", "linear", "unroll"),
+    }
+)
+"""Parameters that tell XLA how to work, and leave the function as it is."""
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -31,9 +46,11 @@ def jax_rule(*names: str) -> Callable[[Rule], Rule]:
     """Enters a rule that is written in JAX, as `(*arrays, **params)` to arrays."""
 
     def register(fn: Rule) -> Rule:
-        rule(*names)(
-            lambda graph, _, *xs, **params: trace(graph, lambda *xs: fn(*xs, **params), xs)
-        )
+        @functools.wraps(fn)  # Its signature tells which parameters it knows.
+        def traced(graph: Graph, _: Equation, *inputs: Tensor, **params: Any) -> list[Tensor]:
+            return trace(graph, functools.partial(fn, **params), inputs)
+
+        rule(*names)(traced)
         return fn
 
     return register
@@ -52,7 +69,8 @@ def node(kind: str, inputs: Sequence[Any], like: Any, **attributes: Any) -> Any:
 def trace(graph: Graph, fn: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Adds the nodes of a JAX function."""
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-    return lower(graph, jax.make_jaxpr(fn)(*types), inputs)
+    with jax.numpy_dtype_promotion("standard"):
+        return lower(graph, jax.make_jaxpr(fn)(*types), inputs)
 
 
 def lower(graph: Graph, closed: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -78,11 +96,11 @@ def lower(graph: Graph, closed: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
     return list(map(read, jaxpr.outvars))
 
 
-def _lower_equation(graph: Graph, equation: Any, inputs: list[Tensor]) -> Sequence[Any]:
+def _lower_equation(graph: Graph, equation: Equation, inputs: list[Tensor]) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
     avals = [var.aval for var in equation.outvars]
-    if not all(isinstance(getattr(x, "dtype", None), np.dtype) for x in avals):
-        raise ExportError("ONNX has no random keys; export a model in eval mode")
+    for aval in avals:
+        _check_is_array(aval)
     lowering = RULES.get(f"{primitive}:{params.get('name')}") or RULES.get(primitive.name)
     if _folds(equation, inputs, has_rule=lowering is not None):
         arrays = (np.broadcast_to(x.source, x.shape) for x in inputs)
@@ -90,11 +108,30 @@ def _lower_equation(graph: Graph, equation: Any, inputs: list[Tensor]) -> Sequen
         return list(map(_known, results if primitive.multiple_results else [results], avals))
     if lowering is None:
         raise ExportError("jaxseq has no ONNX rule for this primitive")
-    results = lowering(graph, equation, *inputs, **params)
+    results = lowering(graph, equation, *inputs, **_known_params(lowering, params))
     return results if isinstance(results, list | tuple) else [results]
 
 
-def _folds(equation: Any, inputs: list[Tensor], has_rule: bool) -> bool:
+def _known_params(lowering: Callable[..., Any], params: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a parameter that is set and that the rule does not know, as a newer JAX may have."""
+    known = inspect.signature(lowering).parameters
+    if any(x.kind == x.VAR_KEYWORD for x in known.values()):
+        return params
+    for name in params.keys() - known.keys() - _HINTS:
+        if params[name] is not None and params[name] is not False and params[name] != ():
+            raise ExportError(f"jaxseq has no ONNX rule for its `{name}={params[name]}`")
+    return {name: value for name, value in params.items() if name in known}
+
+
+def _check_is_array(aval: Any) -> None:
+    """Any dtype of NumPy's can still be folded away, whether or not ONNX has it."""
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise ExportError(f"ONNX has no counterpart of `{aval}`")
+    if not isinstance(aval.dtype, np.dtype):
+        check_dtype(aval.dtype)
+
+
+def _folds(equation: Equation, inputs: list[Tensor], has_rule: bool) -> bool:
     """Whether to compute now what is known, which must not make the file much larger."""
     shapes = [var.aval.shape for var in equation.outvars]
     plain = not equation.effects and not any(True for _ in core.jaxprs_in_params(equation.params))
@@ -108,8 +145,7 @@ def _folds(equation: Any, inputs: list[Tensor], has_rule: bool) -> bool:
 
 
 def _known(array: Any, aval: Any) -> Tensor:
-    if not isinstance(aval.dtype, np.dtype):
-        raise ExportError("ONNX has no random keys; export a model in eval mode")
+    _check_is_array(aval)
     return Tensor.of(np.asarray(array, aval.dtype), aval)
 
 
@@ -126,5 +162,7 @@ _node_p.def_abstract_eval(lambda *_, kind, avals, attributes: avals)
 
 
 @rule("onnx_node")
-def _(graph: Graph, _: Any, *inputs: Tensor, kind: str, avals: Any, attributes: _Attributes) -> Any:
+def _(
+    graph: Graph, _: Equation, *inputs: Tensor, kind: str, avals: Any, attributes: _Attributes
+) -> Any:
     return list(graph.multi_op(kind, inputs, len(avals), **attributes.values))

@@ -5,42 +5,46 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
-from jaxseq.onnx.graph import ExportError, Graph, Tensor
-from jaxseq.onnx.lowering import jax_rule, rule
+from jaxseq.onnx.graph import Graph, Tensor, is_static
+from jaxseq.onnx.lowering import Equation, jax_rule, rule
 
 
 @rule("copy", "copy_p", "device_put", "name", "optimization_barrier", "pvary")
-@rule("reshard", "sharding_constraint", "stop_gradient")
-def _(graph: Graph, equation: Any, *inputs: Tensor, **_: Any) -> Any:
+@rule("layout_constraint", "reshard", "sharding_constraint", "stage", "stop_gradient")
+def _(graph: Graph, equation: Equation, *inputs: Tensor, **_: Any) -> Any:
     return inputs
 
 
-@rule("reshape", "squeeze")
-def _(graph: Graph, equation: Any, x: Tensor, dimensions: Any, **_: Any) -> Any:
-    if equation.primitive.name == "reshape" and dimensions is not None:
-        return graph.reshape(
-            graph.op("Transpose", x, perm=list(dimensions)), equation.outvars[0].aval.shape
-        )
+@rule("reshape")
+def _(graph: Graph, _: Equation, x: Tensor, new_sizes: Any, dimensions: Any) -> Any:
+    return graph.reshape(_transpose(graph, x, dimensions), new_sizes)
+
+
+@rule("squeeze")
+def _(graph: Graph, equation: Equation, x: Tensor, dimensions: Any) -> Any:
     return graph.reshape(x, equation.outvars[0].aval.shape)
 
 
 @rule("transpose")
-def _(graph: Graph, _: Any, x: Tensor, permutation: Any) -> Any:
-    return graph.op("Transpose", x, perm=[int(axis) for axis in permutation])
+def _(graph: Graph, _: Equation, x: Tensor, permutation: Any) -> Any:
+    return _transpose(graph, x, permutation)
+
+
+def _transpose(graph: Graph, x: Tensor, axes: Any) -> Any:
+    return graph.op("Transpose", x, perm=[int(axis) for axis in axes]) if axes else x
 
 
 @rule("broadcast_in_dim")
-def _(
-    graph: Graph, equation: Any, x: Tensor, shape: Any, broadcast_dimensions: Any, **_: Any
-) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, shape: Any, broadcast_dimensions: Any) -> Any:
     return _spread(graph, x, shape, broadcast_dimensions)
 
 
 def _spread(graph: Graph, x: Tensor, shape: Any, axes: Any) -> Tensor:
     held = dict(zip(axes, x.held, strict=True))
     added = [axis for axis in range(len(shape)) if axis not in held]
-    if isinstance(x.source, np.ndarray):
+    if x.constant:
         source: Any = np.expand_dims(x.source, added)
     else:
         source = graph.op("Unsqueeze", x.source, added) if added else x.source
@@ -48,30 +52,30 @@ def _spread(graph: Graph, x: Tensor, shape: Any, axes: Any) -> Tensor:
 
 
 @rule("iota")
-def _(graph: Graph, _: Any, dtype: Any, shape: Any, dimension: int, **__: Any) -> Any:
+def _(graph: Graph, _: Equation, dtype: Any, shape: Any, dimension: int) -> Any:
     size = (shape[dimension],)
     steps = graph.op("Range", np.int64(0), graph.reshape(list(size), ()), np.int64(1))
     return _spread(graph, Tensor(graph.cast(steps, dtype), size, dtype, size), shape, [dimension])
 
 
 @rule("empty", "empty2")
-def _(graph: Graph, equation: Any, **_: Any) -> Any:
+def _(graph: Graph, equation: Equation, **_: Any) -> Any:
     aval = equation.outvars[0].aval
     return _spread(graph, Tensor(np.zeros((), aval.dtype), (), aval.dtype, ()), aval.shape, [])
 
 
 @rule("dim_as_value")
-def _(graph: Graph, equation: Any, dim: Any) -> Any:
+def _(graph: Graph, equation: Equation, dim: Any) -> Any:
     return graph.cast(graph.reshape([dim], ()), equation.outvars[0].aval.dtype)
 
 
 @rule("concatenate")
-def _(graph: Graph, _: Any, *inputs: Tensor, dimension: int) -> Any:
+def _(graph: Graph, _: Equation, *inputs: Tensor, dimension: int) -> Any:
     return graph.op("Concat", *inputs, axis=dimension)
 
 
 @rule("split")
-def _(graph: Graph, _: Any, x: Tensor, sizes: Any, axis: int) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, sizes: Any, axis: int) -> Any:
     return list(graph.multi_op("Split", [x, list(sizes)], len(sizes), axis=axis))
 
 
@@ -80,19 +84,23 @@ jax_rule("unstack")(lambda x, axis: [y.squeeze(axis) for y in jnp.split(x, x.sha
 
 
 @rule("tile")
-def _(graph: Graph, _: Any, x: Tensor, reps: Any) -> Any:
-    return graph.op("Tile", x, list(reps))
+def _(graph: Graph, _: Equation, x: Tensor, reps: Any) -> Any:
+    return graph.op("Tile", x, list(reps)) if x.ndim else x
 
 
 @rule("slice")
-def _(graph: Graph, _: Any, x: Tensor, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+def _(
+    graph: Graph, _: Equation, x: Tensor, start_indices: Any, limit_indices: Any, strides: Any
+) -> Any:
     axes = list(range(x.ndim))
     steps = list(strides or [1] * x.ndim)
-    return graph.op("Slice", x, list(start_indices), list(limit_indices), axes, steps)
+    return (
+        graph.op("Slice", x, list(start_indices), list(limit_indices), axes, steps) if axes else x
+    )
 
 
 @rule("rev")
-def _(graph: Graph, _: Any, x: Tensor, dimensions: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, dimensions: Any) -> Any:
     return flip(graph, x, list(dimensions)) if dimensions else x
 
 
@@ -103,19 +111,34 @@ def flip(graph: Graph, x: Any, axes: list[int]) -> Any:
 
 
 @rule("pad")
-def _(graph: Graph, _: Any, x: Tensor, fill: Tensor, padding_config: Any) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, fill: Tensor, padding_config: Any) -> Any:
+    if x.ndim == 0:
+        return x
     low, high, between = zip(*padding_config, strict=True)
-    if any(n != 0 for n in between):
-        raise ExportError("ONNX cannot pad between the entries of an axis")
-    return graph.op("Pad", x, [*low, *high], fill)
+    padded, shape = graph.value(x), list(x.shape)
+    for axis, gap in enumerate(between):
+        if gap != 0:  # Each entry becomes a row, which is padded, and the rows are joined.
+            rows = graph.op("Unsqueeze", padded, [axis + 1])
+            shape[axis] *= 1 + gap
+            padded = graph.reshape(graph.op("Pad", rows, [0, gap], fill, [axis + 1]), tuple(shape))
+    padded = graph.op("Pad", padded, [max_dim(n, 0) for n in (*low, *high)], fill)
+    if all(n == 0 for n in between) and all(is_static(n) and n >= 0 for n in (*low, *high)):
+        return padded
+    starts = [max_dim(-n, 0) for n in low]
+    return graph.op(
+        "Slice", padded, starts, graph.op("Add", starts, list(equation.outvars[0].aval.shape))
+    )
 
 
 @rule("dynamic_slice")
-def _(graph: Graph, _: Any, x: Tensor, *starts: Tensor, slice_sizes: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, *starts: Tensor, slice_sizes: Any) -> Any:
     if x.ndim == 0:
         return x
+    signed = (
+        graph.op("Min", i, np.uint64(2**63 - 1)) if i.dtype == np.uint64 else i for i in starts
+    )
     given = graph.op(
-        "Concat", *(graph.reshape(graph.cast(i, np.int64), (1,)) for i in starts), axis=0
+        "Concat", *(graph.reshape(graph.cast(i, np.int64), (1,)) for i in signed), axis=0
     )
     room = [size - taken for size, taken in zip(x.shape, slice_sizes, strict=True)]
     clamped = graph.op("Max", graph.op("Min", given, room), [0])

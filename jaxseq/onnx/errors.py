@@ -1,0 +1,13 @@
+"""The error of an export that cannot be faithful."""
+
+
+class ExportError(NotImplementedError):
+    """The function does something that has no ONNX counterpart here."""
+
+    primitive = ""
+    line = ""
+
+    def __str__(self) -> str:
+        what = f"`{self.primitive}`" if self.primitive else "the function"
+        where = f" at {self.line}" if self.line else ""
+        return f"Cannot export {what}{where}: {self.args[0]}."
