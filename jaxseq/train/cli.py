@@ -2,9 +2,9 @@
 
 import argparse
 import io
-import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -15,7 +15,9 @@ from jaxseq.train.config import Format, load_config
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
 from jaxseq.train.predictor import load_run
-from jaxseq.train.readers import read_examples
+from jaxseq.train.readers import Example
+from jaxseq.train.streaming import answer_in_chunks
+from jaxseq.train.writing import discard_output, json_line, printable, replace_file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,45 +29,90 @@ def main(argv: Sequence[str] | None = None) -> int:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "jaxseq"))
     try:
-        arguments.command(arguments)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with warnings.catch_warnings():
+            # A cache that is damaged, or on a full disk, costs only the time to compile.
+            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
+            arguments.command(arguments)
+    except _ReaderLeft:
+        pass
     except (UserError, OSError) as error:
-        print("jaxseq:", *str(error).splitlines(), file=sys.stderr)
-        return 1
+        return _fail(str(error), 1)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _fail("out of memory; try a smaller model, `train.batch_size` or longest text.", 1)
     except KeyboardInterrupt:
-        print("jaxseq: interrupted.", file=sys.stderr)
-        return 130
+        return _fail("interrupted.", 130)
     return 0
+
+
+class _ReaderLeft(Exception):
+    """The program that reads a command's results, such as `head`, has seen enough."""
+
+
+def _fail(message: str, status: int) -> int:
+    print("jaxseq:", printable(message), file=sys.stderr)
+    return status
+
+
+def _print(text: str) -> None:
+    """Prints a result at once, so that a failure to write it is the command's failure."""
+    if sys.stdout is None:
+        raise UserError("standard output is closed.")
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        discard_output()
+        if isinstance(error, BrokenPipeError):
+            raise _ReaderLeft from None
+        raise UserError(f"standard output: cannot write to it: {error.strerror}.") from None
 
 
 def _train(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     cluster = arguments.coordinator, arguments.processes, arguments.process_id
     if cluster != (None, None, None):
-        if None in cluster:
-            raise UserError("--coordinator, --processes and --process-id go together.")
-        jax.distributed.initialize(*cluster, coordinator_bind_address=arguments.coordinator)
+        _join_hosts(*cluster)
     from jaxseq.train.loop import train  # Orbax and Matplotlib would slow the other commands.
 
     train(config, RunFolder(arguments.out or Path("runs", Path(arguments.config).stem)))
 
 
+def _join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    if coordinator is None or processes is None or process_id is None:
+        raise UserError("--coordinator, --processes and --process-id go together.")
+    if not 0 <= process_id < processes:
+        raise UserError("--process-id must be at least 0, and less than --processes.")
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise UserError(f"--coordinator {coordinator}: expected HOST:PORT.")
+    # This service catches SIGTERM and leaves it to the program to ask whether one came.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        coordinator, processes, process_id, coordinator_bind_address=coordinator
+    )
+
+
 def _evaluate(arguments: argparse.Namespace) -> None:
-    predictor = load_run(arguments.run)
-    examples = read_examples(arguments.file, predictor.task.config, file_format=arguments.format)
-    print(json.dumps(predictor.score(examples)))
+    metrics = load_run(arguments.run).evaluate(arguments.file, file_format=arguments.format)
+    _print(json_line(metrics))
 
 
 def _predict(arguments: argparse.Namespace) -> None:
     predictor = load_run(arguments.run)
     config = predictor.task.config
-    examples = read_examples(arguments.file, config, labelled=False, file_format=arguments.format)
-    for example, prediction in zip(examples, predictor.run(examples), strict=True):
-        row = {"line": example.line, "tokens": example.tokens, "prediction": prediction}
-        if config.task == "seq2seq":
-            row["cut_short"] = len(prediction) == config.model.max_output_length
-        print(json.dumps(row, ensure_ascii=False))
+
+    def answer(examples: list[Example]) -> None:
+        lines = []
+        for example, prediction in zip(examples, predictor.run(examples), strict=True):
+            row = {"line": example.line, "tokens": example.tokens, "prediction": prediction}
+            if config.task == "seq2seq":
+                row["cut_short"] = len(prediction) == config.model.max_output_length
+            lines.append(json_line(row))
+        _print("".join(lines))
+
+    answer_in_chunks(arguments.file, predictor.task, arguments.format, answer)
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -77,8 +124,9 @@ def _export(arguments: argparse.Namespace) -> None:
         raise UserError(
             f"export needs `{error.name}`; install jaxseq with its `onnx` extra."
         ) from None
-    arguments.model.write_bytes(proto.SerializeToString())
-    print(f"Wrote {arguments.model}, with inputs {', '.join(x.name for x in proto.graph.input)}.")
+    replace_file(arguments.model, proto.SerializeToString())
+    inputs = ", ".join(x.name for x in proto.graph.input)
+    _print(printable(f"Wrote {arguments.model}, with inputs {inputs}.") + "\n")
 
 
 def _parser() -> argparse.ArgumentParser:

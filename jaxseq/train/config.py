@@ -33,6 +33,7 @@ class Data(_Section):
     label: str = "label"
     text_tokens: Splitting = "spaces"
     label_tokens: Splitting = "spaces"
+    exact_labels: bool = False
     lowercase: bool = False
     min_count: PositiveInt = 1
     max_length: PositiveInt = 10_000
@@ -105,7 +106,9 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         raise UserError(f"{source}: no such config file. The shipped configs are {names}.")
     try:
         settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except UnicodeDecodeError:
+        raise UserError(f"{source}: this is not UTF-8 text; save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{source}: not valid TOML: {error}") from None
     settings.setdefault("data", {})
     for override in overrides:
@@ -142,5 +145,5 @@ def _explain(problem: Any) -> str:
 
 
 def _unknown(key: str) -> str:
-    close = difflib.get_close_matches(key, [*_FIELDS, *_SECTIONS], n=1)
+    close = difflib.get_close_matches(key.lower(), [*_FIELDS, *_SECTIONS], n=1)
     return f"there is no setting `{key}`" + "".join(f" (did you mean `{name}`?)" for name in close)

@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jaxseq import parallel
 from jaxseq.core.loops import count_blocks
 from jaxseq.train import report
-from jaxseq.train.checkpoints import Checkpoints
+from jaxseq.train.checkpoints import Checkpoints, open_checkpoints
 from jaxseq.train.config import Config
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
@@ -28,7 +28,7 @@ from jaxseq.train.update import make_optimizer, make_update
 def train(config: Config, folder: RunFolder) -> None:
     """Trains, or resumes, and then scores the best weights."""
     began = time.perf_counter()
-    splits = read_splits(config)
+    splits = read_splits(config, folder.trained_labels())
     trainer = _Trainer(config, splits, folder)
     reading_seconds = time.perf_counter() - began
     report.say(", ".join(f"{len(x):,} {name} examples" for name, x in splits.items()))
@@ -37,13 +37,15 @@ def train(config: Config, folder: RunFolder) -> None:
         if trainer.writes:
             folder.write_vocabularies(trainer.task.vocabularies)
         multihost_utils.sync_global_devices("claimed")
-        with contextlib.closing(Checkpoints(folder.path / "checkpoints")) as checkpoints:
+        with open_checkpoints(folder.path / "checkpoints") as checkpoints:
             trainer.fit(checkpoints)
         if trainer.writes:
-            metrics = _present(Predictor(trainer.task, trainer.network, folder.weights()), splits)
+            weights = folder.weights()
+            metrics = _present(Predictor(trainer.task, trainer.network, weights), splits)
             metrics["train"] = trainer.position.speed() | {"reading_seconds": reading_seconds}
-            folder.write_json("metrics.json", metrics)
+            trainer.write_log()
             folder.write("curves.png", report.plot_curves(trainer.position.log))
+            folder.write_json("metrics.json", metrics)  # Last, so it shows that the run has ended.
         multihost_utils.sync_global_devices("scored")
 
 
@@ -76,9 +78,10 @@ class _Trainer:
         self.update = make_update(self.network, optimizer, self.mesh, config.seed)
         weights = self.network.draw()
         fresh = jax.device_get((weights, jax.jit(optimizer.init)(weights)))
-        self.state, self.position = checkpoints.restore(parallel.replicate(fresh, self.mesh))
+        self.state, self.position = checkpoints.resume(parallel.replicate(fresh, self.mesh))
         if self.position.step:
             report.say(f"Resuming after step {self.position.step:,}.")
+        self._recover_best(checkpoints)
         saved_at = time.monotonic()
         while self.position.epoch < config.epochs:
             for _ in self._run_epoch():
@@ -115,7 +118,6 @@ class _Trainer:
 
     def _end_epoch(self) -> None:
         position = self.position
-        sign = 1 if self.task.higher_is_better else -1
         entry = {
             "epoch": position.epoch + 1,
             "step": position.step,
@@ -130,21 +132,50 @@ class _Trainer:
                 self.dev
             )
             line += f", dev {report.describe(dev)}"
-            scores = [sign * next(iter(x["dev"].values())) for x in position.log if "dev" in x]
-            if self.writes and scores[-1] == max(scores):
+            if self.writes and self._best_step() == position.step:
                 self.folder.write_weights(weights)
         report.say(line)
         if self.writes:
-            self.folder.write(
-                "log.jsonl", "".join(json.dumps(x) + "\n" for x in position.log).encode()
-            )
+            self.write_log()
+
+    def write_log(self) -> None:
+        lines = (json.dumps(entry) + "\n" for entry in self.position.log)
+        self.folder.write("log.jsonl", "".join(lines).encode())
+
+    def _best_step(self) -> int | None:
+        """The last of the steps with the best dev score, if any has a score yet."""
+        sign = 1 if self.task.higher_is_better else -1
+        scored = [entry for entry in self.position.log if "dev" in entry]
+        scores = [(sign * next(iter(x["dev"].values())), x["step"]) for x in scored]
+        return max(scores)[1] if scores else None
+
+    def _recover_best(self, checkpoints: Checkpoints) -> None:
+        """Replaces best weights that are gone or damaged, or stops before more time is spent."""
+        if (step := self._best_step()) is None:
+            return
+        fault = None
+        try:
+            self.folder.weights()
+        except UserError as error:
+            fault = error
+        if not self._all_agree(fault is not None):
+            return
+        if not (restored := checkpoints.restore(step, self.state)):
+            raise UserError(
+                f"{self.folder.path / 'best.safetensors'}: it is gone or damaged, and no "
+                f"checkpoint holds the best step, {step:,}. Put the file back, or delete "
+                f"{self.folder.path / 'checkpoints'} to train from the start."
+            ) from fault
+        if self.writes:
+            self.folder.write_weights(jax.device_get(restored[0][0]))
+        report.say(f"Restored best.safetensors from the checkpoint of step {step:,}.")
 
     def _status(self) -> str:
         at = self.position
         return f"loss {at.loss_sum / at.batch:.4f}, {at.tokens / at.seconds:,.0f} tokens/s"
 
     def _all_agree(self, due: bool) -> bool:
-        """Hosts must save together, so the first one's clock decides."""
+        """Hosts must save and restore together, so the first one decides."""
         return due if jax.process_count() == 1 else bool(multihost_utils.broadcast_one_to_all(due))
 
     def _check_weights(self) -> None:

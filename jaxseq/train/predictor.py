@@ -11,12 +11,14 @@ from flax import nnx
 from jaxseq.ragged.array import unchecked
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
-from jaxseq.train.readers import Example, read_examples, to_example
+from jaxseq.train.readers import Example, read_held_out, to_example
 from jaxseq.train.readers.lines import Malformed, Record
+from jaxseq.train.shapes import Shapes
 from jaxseq.train.tasks import TASKS, Task
 
 Weights = dict[str, Any]
 _BATCH_SIZE = 128
+_LEAST_CAPACITY = 32
 
 
 class Network:
@@ -28,6 +30,7 @@ class Network:
         params, self._streams = nnx.split_state(state, nnx.Param, ...)
         self._tree = jax.tree.structure(params)
         self.shapes = _by_name(params)
+        self.batch_shapes = Shapes(least=_LEAST_CAPACITY)
         self.predict = jax.jit(lambda weights, inputs: self.bind(weights).predict(inputs))
 
     def draw(self) -> Weights:
@@ -65,9 +68,12 @@ class Predictor:
         except Malformed as error:
             raise UserError("predict: text {}: {}.".format(*error.args)) from None
 
-    def evaluate(self, path: str | os.PathLike[str]) -> dict[str, float]:
-        """Returns the task's metrics on a labelled file."""
-        return self.score(read_examples(os.fspath(path), self.task.config))
+    def evaluate(
+        self, path: str | os.PathLike[str], *, file_format: str | None = None
+    ) -> dict[str, float]:
+        """Returns the task's metrics on a labelled file, whose suffix `file_format` overrides."""
+        config, trained = self.task.config, self.task.trained_labels
+        return self.score(read_held_out(os.fspath(path), config, trained, file_format=file_format))
 
     def export(self) -> Any:
         """Returns an ONNX `ModelProto`, with the vocabularies and the config in its metadata."""
@@ -94,7 +100,10 @@ class Predictor:
             return []
         batch_size = min(_BATCH_SIZE, 1 << (len(examples) - 1).bit_length())
         predictions = []
-        for batch in self.task.batcher(examples, batch_size, training=False, seed=None).epoch(0):
+        batcher = self.task.batcher(
+            examples, batch_size, training=False, seed=None, shapes=self._network.batch_shapes
+        )
+        for batch in batcher.epoch(0):
             outputs = self._network.predict(self.weights, batch.data)
             predictions += self.task.read(outputs)[: batch.mask.sum()]
         return predictions
@@ -111,7 +120,9 @@ def load_run(path: str | os.PathLike[str]) -> Predictor:
     weights = folder.weights()
     network = Network(task)
     if jax.tree.map(lambda x: x.shape, weights) != jax.tree.map(lambda x: x.shape, network.shapes):
-        raise UserError(f"{folder.path}: the weights do not fit the config and vocabularies.")
+        raise UserError(
+            f"{folder.path}: best.safetensors does not fit run.json and vocabularies.json."
+        )
     return Predictor(task, network, weights)
 
 

@@ -8,6 +8,8 @@ import rich
 from matplotlib.figure import Figure
 from rich import progress
 
+from jaxseq.train.writing import discard_output, printable
+
 
 def progress_bar() -> progress.Progress:
     """A bar over steps, with a `status` field."""
@@ -23,9 +25,12 @@ def progress_bar() -> progress.Progress:
 
 
 def say(text: str) -> None:
-    """Prints once for all hosts. Users' text cannot send control codes to the terminal."""
+    """Prints once for all hosts. Training goes on if nobody reads this, as after `| head`."""
     if jax.process_index() == 0:
-        print("".join(x if x.isprintable() else repr(x)[1:-1] for x in text), flush=True)
+        try:
+            print(printable(text), flush=True)
+        except OSError:
+            discard_output()
 
 
 def describe(metrics: dict[str, float]) -> str:

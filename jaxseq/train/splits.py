@@ -3,20 +3,28 @@
 import hashlib
 import json
 import random
+from collections.abc import Collection
 
 from jaxseq.train.config import Config
 from jaxseq.train.errors import UserError
-from jaxseq.train.readers import Example, read_examples
+from jaxseq.train.readers import Example, read_examples, read_held_out
 
 SPLITS = "train", "dev", "test"
 
 
-def read_splits(config: Config) -> dict[str, list[Example]]:
-    """Reads every file. With no dev file, a seeded share of the training texts is held out."""
+def read_splits(config: Config, trained: Collection[str] = ()) -> dict[str, list[Example]]:
+    """Reads every file. With no dev file, a seeded share of the training texts is held out.
+
+    `trained` has the labels of the run that is being resumed, which were accepted when it began.
+    """
     paths = {name: getattr(config.data, name) for name in SPLITS}
-    splits = {name: read_examples(path, config) for name, path in paths.items() if path}
-    if not any(example.labels for example in splits["train"]):
+    if not paths["train"]:
+        raise UserError("`data.train` is empty; it must name a file.")
+    splits = {"train": read_examples(paths["train"], config, trained=trained)}
+    if not (labels := {label for example in splits["train"] for label in example.labels}):
         raise UserError(f"{paths['train']}: none of its examples has a label.")
+    for name in filter(paths.get, ("dev", "test")):
+        splits[name] = read_held_out(paths[name], config, labels)
     if "dev" not in splits:
         # Examples with the same text stay together, or the dev set would be in the training set.
         keys = [tuple(example.tokens) for example in splits["train"]]

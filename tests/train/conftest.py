@@ -1,6 +1,9 @@
+import contextlib
 import json
 import os
 import random
+import resource
+import shutil
 
 import jax
 import pytest
@@ -40,6 +43,32 @@ def _private_cache(tmp_path_factory):
         patch.setenv("JAX_PLATFORMS", "cpu")
         yield
     jax.config.update("jax_compilation_cache_dir", None)
+
+
+@pytest.fixture(scope="package")
+def training(tmp_path_factory, _private_cache):
+    """The arguments of a classifier's run, which has ended. Tests copy it before they change it."""
+    folder = tmp_path_factory.mktemp("classifier")
+    arguments = prepare(folder, "classification", "train.epochs=4", "train.evaluate_every=4")
+    assert main(arguments) == 0
+    return arguments
+
+
+@pytest.fixture
+def run(training, tmp_path):
+    """A copy of that run's folder."""
+    return shutil.copytree(training[3], tmp_path / "run")
+
+
+@contextlib.contextmanager
+def full_disk(size):
+    """No file can grow past `size` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.fixture

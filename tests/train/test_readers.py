@@ -1,9 +1,13 @@
 """Files as people save them."""
 
+import csv
 import gzip
+import io
 import unicodedata
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxseq.train.config import load_config
 from jaxseq.train.errors import UserError
@@ -66,6 +70,11 @@ FILES = {
         TREEBANK,
         [([["Do", "n't"], ["#"]], ["email"]), ([["café"]], ["blog"])],
     ),
+    "cmu.dict": (
+        "cmudict_g2p",
+        "# note\nab(2) EY B # short\n#C  S IY\na b\tEY B\n",
+        [([["a", "b"]], ["EY", "B"]), ([["#", "C"]], ["S", "IY"]), ([list("a b")], ["EY", "B"])],
+    ),
     "words.txt": (
         "cmudict_g2p",
         ";;; note\nAB  EY B\nC\tS IY\n",
@@ -83,11 +92,10 @@ SAVINGS = {
 }
 
 
-def read(path, config, content, **options):
+def read(path, config, content, *settings, **options):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [
-        x[1:] for x in read_examples(str(path), load_config(config, ["data.train=x"]), **options)
-    ]
+    config = load_config(config, ["data.train=x", *settings])
+    return [x[1:] for x in read_examples(str(path), config, **options)]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -140,11 +148,104 @@ def test_a_file_with_no_suffix_is_known_by_its_start(name, tmp_path):
         ("a.jsonl", '{"text": "a",', "line 1: not valid JSON"),
         ("a.conllu", "1 a _ X", "line 1: a word needs 10 columns"),
         ("a.conllu", conllu("1 a _ X", "3 b _ X"), "line 2: expected word 2"),
-        ("a.conllu", conllu("1 a _ _"), "line 1: word 1 of this sentence has no `upos`"),
+        ("a.conllu", conllu("1 a _ _"), "line 1: `upos` has '_', which marks a missing value"),
+        ("a.conllu", conllu(*(f"{n + 1} a _ X" for n in range(10_001)), "x"), "10,001 tokens"),
+        ("a.csv", "text,label,\nfine,yes\nso, so,no\n", "line 3: the row has 3 cells"),
+        ("a.csv", "text,label,note\na,b,\nc, d,e,\n", "line 3: the row has 4 cells"),
+        ("a.csv", "a,yes\ntext,label\nb,yes\n", "line 1: this looks like a row"),
+        ("a.csv", "text,label\na,b\n\ufefftext,label\n", "line 3: the header is repeated"),
+        ("a.csv", "\n" * 50 + "text,label\na,b\n", "in the first 50 lines"),
+        ("a.csv", "text,label\na,2\nb,2.0\n", "line 3: .* only in how the number is written"),
+        ("a.csv", "text,label\na,so so\nb,so  so.\n", "line 3: .* only in case, spacing"),
+        ("a.csv", "text,label\n,-\na,0\nb,1\n", "line 2: only the label '-' is no number"),
+        ("a.csv", "text,label\na,1\nb,1\nTotal,2\n", "line 4: this looks like a row of totals"),
+        ("a.csv", "text,label\na,nan\n", "line 2: `label` has 'nan'"),
+        ("a.csv", "text,label\na,#N/A\n", "line 2: `label` has '#N/A'"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: `label` is nan"),
+        ("a.jsonl", '{"text": 1e999, "label": 1}', "line 1: `text` is inf"),
+        ("a.jsonl", '{"text": [[1, 0.5]], "label": 1}', "line 1: .* floating-point numbers"),
+        ("a.json", '[{"text": "a", "label": 1}]', "line 1: each line must be one JSON object"),
+        ("tags.csv", "text,label\na b,X Y\nc,x\n", "line 3: .* differ only in case"),
+        ("tags.csv", "text,label\na b,\"['X', 'Y']\"\n", "line 2: .* a list printed as text"),
+        ("a.dict", "hot dog  HH AA T\n", "line 1: it is unclear where the word ends"),
+        ("a.dict", "hot\t0.98\tHH AA T\n", "line 1: a number follows the word"),
+        ("a.dict", "hot # no phones\n", "line 1: `label` is missing"),
         ("a.dat", "just words", "cannot tell the format"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_what_is_wrong_is_named_with_its_file_and_line(name, content, message, tmp_path):
+    configs = {"a.conllu": "ewt_tagger", "a.dict": "cmudict_g2p", "tags.csv": "quickstart"}
+    settings = ["data.text_tokens=spaces"] if name == "tags.csv" else []
     with pytest.raises(UserError, match=f"{name}.*{message}"):
-        read(tmp_path / name, "ewt_tagger" if name == "a.conllu" else "classify_csv", content)
+        read(tmp_path / name, configs.get(name, "classify_csv"), content, *settings)
+
+
+def texts(path, content, **options):
+    """What `predict` would read, with every character kept."""
+    examples = read(path, "quickstart", content, labelled=False, **options)
+    return ["".join(sentences[0]) for sentences, _ in examples]
+
+
+@given(st.lists(st.text(' ab,;"\n\t|', max_size=6), min_size=1, max_size=4), st.booleans())
+def test_what_the_csv_module_writes_is_read_exactly(tmp_path_factory, cells, quote_all):
+    writer = csv.writer(table := io.StringIO(), quoting=int(quote_all))
+    writer.writerows([["row\nnumber", "text"], *enumerate(cells)])
+    assert texts(tmp_path_factory.getbasetemp() / "written.csv", table.getvalue()) == cells
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("notes", "so, so\n\nthe text, the label\n", ["so, so", "", "the text, the label"]),
+        ("a.csv", 'text\na\n""\n\n"b\nc"\n', ["a", "", "b\nc"]),
+        ("a.csv", 'Reviews\nid, text\n1, "a, b"\n', ["a, b"]),
+        ("a.tsv", 'id\ttext\n1\t"a"\n2\t"b" c\n', ['"a"', '"b" c']),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"c\nd"\n', ['a "b"', "c\nd"]),
+    ],
+)
+def test_predict_loses_no_text(name, content, expected, tmp_path):
+    assert texts(tmp_path / name, content) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("notes", "Text; or ring\nme\n", "line 1: .* --format csv or --format text"),
+        ("notes", "Label, text\nand so on\n", "line 1: .* --format csv or --format text"),
+        ("notes", "Reviews\ntext,label\na,b\n", "line 2: .* --format csv or --format text"),
+        ("notes", '{"body": "a"}\n', "line 1: .* --format jsonl or --format text"),
+        ("a.csv", "hello\ntext\nbye\n", "line 1: this looks like a row"),
+        ("a.csv", "Text, by year\n\nlabel,text\n", "line 3: the header is repeated"),
+        ("a.tsv", 'text\n"so\nfar\n7"\n', "line 2: a quote here swallows"),
+        ("a.dict", "hot HH\nhot dog\n", "line 2: it is unclear where the word ends"),
+    ],
+)
+def test_predict_refuses_what_has_two_readings(name, content, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        texts(tmp_path / name, content, trained={"HH"})
+    assert texts(tmp_path / name, content, file_format="text") == content.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("config", "trained", "written", "expected"),
+    [
+        ("classify_csv", ["Yes", "1"], ["YES", "1.0", "new"], ["Yes", "1", "new"]),
+        ("classify_csv", ["NA", "a", "A"], ["NA", "A", "a"], ["NA", "A", "a"]),
+        ("quickstart", ["NOUN"], ["noun"], ["NOUN"]),
+        ("cmudict_g2p", ["AH", "B"], ["ah", "null"], ["AH", "null"]),
+        ("cmudict_g2p", ["Bill", "pays"], ["bill"], ["bill"]),
+    ],
+)
+def test_labels_take_the_spelling_of_training(config, trained, written, expected, tmp_path):
+    content = "text,label\n" + "".join(f"x,{label}\n" for label in written)
+    examples = read(tmp_path / "a.csv", config, content, trained=trained)
+    assert [label for _, (label,) in examples] == expected
+
+
+def test_labels_may_be_taken_as_written(tmp_path):
+    content = "text,label\na,NA\nb,1.1\nc,1.10\n"
+    examples = read(tmp_path / "a.csv", "classify_csv", content, "data.exact_labels=true")
+    assert [label for _, (label,) in examples] == ["NA", "1.1", "1.10"]
+    words = read(tmp_path / "a.conllu", "ewt_tagger", conllu("1 a _ X"), "data.label=feats")
+    assert words == [([["a"]], ["_"])]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -54,10 +55,22 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     )
 
 
-def test_two_processes_train_like_one_device(tmp_path):
+def hosts_options(count):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        cluster = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2"]
+        return ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", str(count)]
+
+
+def test_sigterm_stops_a_run_with_a_coordinator(tmp_path):
+    arguments = [*prepare(tmp_path, "tagging"), *hosts_options(1), "--process-id", "0"]
+    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE) as process:
+        assert b"examples" in process.stdout.readline()
+        process.terminate()
+        assert process.wait(timeout=240) == -signal.SIGTERM
+
+
+def test_two_processes_train_like_one_device(tmp_path):
+    cluster = hosts_options(2)
     settings = ("train.batch_size=500",)  # One batch, however it is dealt.
     arguments = prepare(tmp_path, "tagging", "train.epochs=3", *settings)
     hosts = [subprocess.Popen([*COMMAND, *arguments, *cluster, "--process-id", i]) for i in "01"]
@@ -130,6 +143,7 @@ def test_transposed_weights_are_saved_whole(tmp_path):
         ("task = 'tagging'", ["train.epochs=many"], "valid integer"),
         ("task = 'tagging'", ["data.train=absent.csv"], "absent.csv: No such file"),
         ("task = ", [], "not valid TOML"),
+        ('"\\u001b[1m" = 1', [], "no setting `\\x1b[1m`"),
     ],
 )
 def test_a_bad_config_gets_one_line_and_starts_nothing(

@@ -1,5 +1,11 @@
 """Reads users' files into examples, or says which line is wrong and why."""
 
-from jaxseq.train.readers.examples import Example, read_examples, to_example
+from jaxseq.train.readers.examples import (
+    Example,
+    read_examples,
+    read_held_out,
+    stream_examples,
+    to_example,
+)
 
-__all__ = ["Example", "read_examples", "to_example"]
+__all__ = ["Example", "read_examples", "read_held_out", "stream_examples", "to_example"]

@@ -1,26 +1,21 @@
-"""Picks a file's reader, and turns its records into tokens for a task."""
+"""Turns a file's records into tokens and labels for a task."""
 
+import contextlib
 import re
-import unicodedata
-from collections.abc import Iterator
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
-from jaxseq.train.config import Config, Splitting
+from jaxseq.train.config import Config
 from jaxseq.train.errors import UserError
-from jaxseq.train.readers import by_line, stdlib, tables, treebanks
-from jaxseq.train.readers.lines import Malformed, Record, read_lines
+from jaxseq.train.readers.formats import read_records
+from jaxseq.train.readers.labels import WAY_OUT, Spellings, is_number
+from jaxseq.train.readers.lines import Malformed, Record, check_length, file_name
+from jaxseq.train.readers.tokens import to_string, to_tokens
 
-_SUFFIXES = {
-    ".conllu": "conllu",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-}
-_CONLLU_ROW = re.compile(r"\d+(\t[^\t]*){9}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# What a list of tags becomes when pandas writes it into a cell.
+_PRINTED_LIST = re.compile(r"""\[(['"].*['"]|\d+(,? \d+|,\d+)+)\]""", re.DOTALL)
+_TOTAL = re.compile(r"((grand ?)?totals?|sum):?", re.IGNORECASE)
 
 
 class Example(NamedTuple):
@@ -35,22 +30,70 @@ class Example(NamedTuple):
         return [token for sentence in self.sentences for token in sentence]
 
 
+def stream_examples(
+    path: str,
+    config: Config,
+    *,
+    labelled: bool = True,
+    file_format: str | None = None,
+    trained: Collection[str] = (),
+    before_waiting: Callable[[], None] | None = None,
+) -> Iterator[Example]:
+    """Yields the examples of a file, or of standard input if `path` is `-`, as they are read.
+
+    Args:
+        path: The file.
+        config: Names the columns, and says how texts split.
+        labelled: Whether to read labels, which every example must then have.
+        file_format: Overrides the suffix and the config.
+        trained: The labels of the training set, whose spelling this file's labels take.
+        before_waiting: Called whenever a pipe has nothing more to give yet.
+    """
+    spellings = Spellings(config, trained)
+    with _naming(path):
+        for record in read_records(
+            path,
+            config,
+            labelled=labelled,
+            file_format=file_format,
+            trained=trained,
+            before_waiting=before_waiting,
+        ):
+            line, sentences, labels = to_example(record, config, labelled)
+            yield Example(line, sentences, spellings.settle(line, labels))
+
+
 def read_examples(
-    path: str, config: Config, *, labelled: bool = True, file_format: str | None = None
+    path: str,
+    config: Config,
+    *,
+    labelled: bool = True,
+    file_format: str | None = None,
+    trained: Collection[str] = (),
 ) -> list[Example]:
-    """Reads every row of a file, or of standard input if `path` is `-`."""
-    try:
-        records = _read_records(path, config, labelled, file_format)
-        examples = [to_example(record, config, labelled) for record in records]
-        if labelled and config.task == "classification":
-            _check_spelling(examples)
-    except Malformed as error:
-        line, cause = error.args
-        raise UserError(
-            f"{'standard input' if path == '-' else path}, line {line}: {cause}."
-        ) from None
+    """Reads every example of a file. The arguments are those of `stream_examples`."""
+    examples = list(
+        stream_examples(path, config, labelled=labelled, file_format=file_format, trained=trained)
+    )
     if labelled and not examples:
-        raise UserError(f"{path}: there are no examples in it.")
+        raise UserError(f"{file_name(path)}: there are no examples in it.")
+    if labelled and config.task == "classification" and not config.data.exact_labels:
+        with _naming(path):
+            _check_numbered_classes(examples, trained)
+    return examples
+
+
+def read_held_out(
+    path: str, config: Config, trained: Collection[str], *, file_format: str | None = None
+) -> list[Example]:
+    """Reads a file to score a model on, unless no model of the `trained` labels could score."""
+    examples = read_examples(path, config, file_format=file_format, trained=trained)
+    labels = {label for example in examples for label in example.labels}
+    if labels and labels.isdisjoint(trained):
+        found, known = (", ".join(repr(x[:30]) for x in sorted(y)[:5]) for y in (labels, trained))
+        raise UserError(
+            f"{file_name(path)}: none of its labels ({found}) occurs in training ({known})."
+        )
     return examples
 
 
@@ -59,106 +102,50 @@ def to_example(record: Record, config: Config, labelled: bool) -> Example:
     line, text, label = record
     data, is_document = config.data, config.task == "classification"
     nested = is_document and isinstance(text, list) and all(isinstance(x, list) for x in text)
-    sentences = [
-        _tokens(line, data.text, x, data.text_tokens) for x in (text if nested else [text])
-    ]
-    length, labels = sum(map(len, sentences)), []
-    if labelled and is_document:
-        labels = [_string(line, data.label, "" if label is None else label).strip()]
-    elif labelled and label is not None:
-        labels = _tokens(line, data.label, label, data.label_tokens)
-    if labelled and (label is None or "" in labels):
-        raise Malformed(line, f"`{data.label}` is missing")
-    if (longest := max(length, len(labels), len(sentences))) > data.max_length:
-        raise Malformed(line, f"{longest:,} tokens exceed `data.max_length`, {data.max_length:,}")
+    parts = text if nested else [text]
+    if any(isinstance(token, float) for x in parts if isinstance(x, list) for token in x):
+        raise Malformed(line, f"`{data.text}` is a list of floating-point numbers, not of tokens")
+    sentences = [to_tokens(line, data.text, x, data.text_tokens) for x in parts]
+    length = sum(map(len, sentences))
+    labels = _labels(line, label, config) if labelled else []
+    check_length(line, max(length, len(labels), len(sentences)), data.max_length)
     if labelled and config.task == "tagging" and len(labels) != length:
         raise Malformed(line, f"there are {length} tokens but {len(labels)} tags")
     return Example(line, sentences, labels)
 
 
-def _read_records(
-    path: str, config: Config, labelled: bool, file_format: str | None
-) -> Iterator[Record]:
-    if path == stdlib.NAME:
-        return stdlib.read_stdlib()
-    data, lines = config.data, read_lines(path)
-    columns = [data.text, data.label][: 1 + labelled]
-    top = list(islice(lines, tables.HEADER_LINES))
-    lines = chain(top, lines)
-    match file_format := file_format or _format(path, top, config, columns):
-        case "csv" | "tsv":
-            return tables.read_table(lines, columns, tabs_first=file_format == "tsv")
-        case "jsonl":
-            return by_line.read_json_lines(lines, columns)
-        case "lexicon":
-            return by_line.read_lexicon(lines)
-        case "conllu":
-            read = (
-                treebanks.read_documents
-                if config.task == "classification"
-                else treebanks.read_sentences
-            )
-            return read(lines, data.label if labelled else None)
-    if labelled:
-        raise Malformed(
-            1, "cannot tell the format; use a suffix such as .csv, or set `data.format`"
-        )
-    return by_line.read_text(lines)
+def _labels(line: int, label: object, config: Config) -> list[str]:
+    name = config.data.label
+    if label is None:
+        labels = [""]
+    elif config.task == "classification":
+        labels = [to_string(line, name, label).strip()]
+    elif isinstance(label, str) and _PRINTED_LIST.fullmatch(label) and config.task == "tagging":
+        raise Malformed(line, f"`{name}` is a list printed as text; save lists as JSON Lines")
+    else:
+        labels = to_tokens(line, name, label, config.data.label_tokens)
+    if "" in labels:
+        raise Malformed(line, f"`{name}` is missing")
+    return labels
 
 
-def _format(path: str, top: list[str], config: Config, columns: list[str]) -> str:
-    """Goes by the suffix, then by the config, then by how the file starts."""
-    if named := _SUFFIXES.get(Path(path.lower().removesuffix(".gz")).suffix):
-        return named
-    if config.data.format == "lexicon" or (config.data.format != "auto" and len(columns) > 1):
-        return config.data.format
-    if any(_CONLLU_ROW.match(line) for line in top):
-        return "conllu"
-    first = next((line for line in top if line.strip()), "").casefold()
-    if first.startswith("{") and f'"{columns[0].casefold()}"' in first:
-        return "jsonl"
-    # Further down, a line of plain text may well contain the name of one column.
-    both = [config.data.text, config.data.label]
-    return (
-        "csv" if tables.find_header([first], columns) or tables.find_header(top, both) else "text"
-    )
+def _check_numbered_classes(examples: list[Example], trained: Collection[str]) -> None:
+    """A spreadsheet's row of units or totals would otherwise be a class with one example."""
+    counts = Counter(example.labels[0] for example in examples)
+    words = [label for label in counts if not is_number(label)]
+    for example in examples:
+        (label,) = example.labels
+        if counts[label] > 1 or label in trained:
+            continue
+        if words == [label] and len(counts) > 2:
+            raise Malformed(example.line, f"only the label {label[:80]!r} is no number; {WAY_OUT}")
+        if not words and example is examples[-1] and _TOTAL.fullmatch("".join(example.tokens)):
+            raise Malformed(example.line, f"this looks like a row of totals; {WAY_OUT}")
 
 
-class _Spacing(dict[int, str]):
-    """Sets apart punctuation, symbols, and the wide characters of scripts that have no spaces."""
-
-    def __missing__(self, code: int) -> str:
-        x = chr(code)
-        apart = unicodedata.category(x)[0] in "PS" or unicodedata.east_asian_width(x) == "W"
-        return self.setdefault(code, f" {x} " if apart else x)
-
-
-_SPACING = _Spacing()
-
-
-def _tokens(line: int, name: str, text: Any, splitting: Splitting) -> list[str]:
-    if isinstance(text, list):
-        return [_string(line, name, token) for token in text]
-    text = _string(line, name, text)
-    if splitting == "characters":
-        return list(text)
-    return (text.translate(_SPACING) if splitting == "words" else text).split()
-
-
-def _string(line: int, name: str, value: Any) -> str:
-    if isinstance(value, str) and value.isascii():
-        return value
-    if not isinstance(value, str | int | float):
-        kinds: dict[type, str] = {list: "a list nested too deeply", tuple: "an object"}
-        found = kinds.get(type(value), "null")
-        raise Malformed(line, f"`{name}` must hold text or numbers, got {found}")
-    if _SURROGATE.search(str(value)):
-        raise Malformed(line, f"`{name}` has half of a surrogate pair, which is not text")
-    return unicodedata.normalize("NFC", str(value))
-
-
-def _check_spelling(examples: list[Example]) -> None:
-    spellings: dict[str, str] = {}
-    for line, _, (label,) in examples:
-        if (first := spellings.setdefault(label.casefold(), label)) != label:
-            raise Malformed(line, f"the labels {first!r} and {label!r} differ only in case")
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as error:
+        raise UserError("{}, line {}: {}.".format(file_name(path), *error.args)) from None

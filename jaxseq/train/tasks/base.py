@@ -1,7 +1,7 @@
 """What a task provides, and the parts that all of them share."""
 
 import abc
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -15,9 +15,11 @@ from jaxseq.data.batcher import Batcher
 from jaxseq.train.config import Config
 from jaxseq.train.encoders import Embedder
 from jaxseq.train.readers import Example
+from jaxseq.train.shapes import Shapes
 from jaxseq.train.vocabulary import Vocabulary
 
 UNKNOWN = "<unknown token>"
+_CACHED_SPELLINGS = 2**15
 
 
 class Task(abc.ABC):
@@ -35,7 +37,7 @@ class Task(abc.ABC):
     def __init__(self, config: Config, vocabularies: dict[str, Vocabulary]) -> None:
         self.config, self.vocabularies = config, vocabularies
         self.labels = vocabularies["labels"]
-        self._spellings: dict[str, np.ndarray] = {}
+        self._spell = functools.lru_cache(_CACHED_SPELLINGS)(vocabularies["characters"].encode)
 
     @classmethod
     def fit(cls, config: Config, examples: Sequence[Example]) -> Self:
@@ -75,6 +77,11 @@ class Task(abc.ABC):
         return ("" if self.config.data.text_tokens == "characters" else " ").join(tokens)
 
     @property
+    def trained_labels(self) -> set[str]:
+        """The labels that the training examples had."""
+        return {label for label in self.labels.tokens if label != self.reserved_label}
+
+    @property
     def input_levels(self) -> dict[str, int]:
         """The depth of each `Ragged` that `predict` reads."""
         spelled = {"characters": self.levels + 1} if self.config.model.character_features else {}
@@ -91,48 +98,34 @@ class Task(abc.ABC):
         return fields if self.levels == 2 else {name: field for name, (field,) in fields.items()}
 
     def batcher(
-        self, examples: Sequence[Example], batch_size: int, *, training: bool, **options: Any
+        self,
+        examples: Sequence[Example],
+        batch_size: int,
+        *,
+        training: bool,
+        seed: int | None = 0,
+        num_shards: int | None = None,
+        shapes: Shapes | None = None,
     ) -> Batcher:
-        """Batches with a little more room than `batch_size` average examples take."""
+        """Batches with a little more room than `batch_size` average examples take.
+
+        With `shapes`, they may take a shape that is close to that and is compiled already.
+        """
         rows = [self.inputs(x) | (self.targets(x) if training else {}) for x in examples]
         depths = self.input_levels | {
             name: 1 for name, x in rows[0].items() if name not in self.input_levels and np.ndim(x)
         }
-        capacity = {}
-        for name, depth in depths.items():
-            sizes = np.array([_sizes(row[name], depth) for row in rows])
-            room = np.maximum(1.1 * batch_size * sizes.mean(0), sizes.max(0))
-            capacity[name] = [_round_up(size) for size in room]
-        if "characters" in capacity:  # Their outer levels are the tokens'.
-            capacity["characters"][:-1] = capacity["tokens"]
-        return Batcher(rows, capacity=capacity, batch_size=batch_size, **options)
+        batch_size, capacity = (shapes or Shapes(least=1)).choose(rows, depths, batch_size)
+        return Batcher(
+            rows, capacity=capacity, batch_size=batch_size, seed=seed, num_shards=num_shards
+        )
 
     def embedder(self, rngs: nnx.Rngs) -> Embedder:
         tokens, characters = self.vocabularies["tokens"], self.vocabularies["characters"]
         return Embedder(self.config.model, len(tokens), len(characters), rngs)
-
-    def _spell(self, token: str) -> np.ndarray:
-        if token not in self._spellings:
-            self._spellings[token] = self.vocabularies["characters"].encode(token)
-        return self._spellings[token]
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, keep: Any, smoothing: float) -> Any:
     """The summed loss of the rows to `keep`, and their number."""
     targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[1]), smoothing)
     return jnp.where(keep, optax.softmax_cross_entropy(logits, targets), 0).sum(), keep.sum()
-
-
-def _sizes(sequence: Any, depth: int) -> list[int]:
-    """How many entries lie under each level."""
-    sizes, entries = [], [sequence]
-    for level in range(depth):
-        entries = [child for entry in entries for child in entry] if level else entries
-        sizes.append(sum(map(len, entries)))
-    return sizes
-
-
-def _round_up(size: float) -> int:
-    """To four significant bits, so that similar files share a compiled program."""
-    step = 2 ** max(int(size).bit_length() - 4, 0)
-    return max(math.ceil(size / step), 1) * step
