@@ -63,3 +63,18 @@ def test_batches_are_full_and_shards_are_balanced():
 def test_it_names_what_does_not_fit(examples, capacity, message):
     with pytest.raises(ValueError, match=message):
         Batcher(examples, capacity=capacity, batch_size=2)
+
+
+def test_the_number_of_batches_counts_every_epoch():
+    batcher = Batcher([[1] * n for n in range(1, 10)], capacity=10, batch_size=4)
+    counts = [len(list(batcher.epoch(epoch))) for epoch in range(8)]
+    assert len(set(counts)) > 1 and batcher.num_batches(8) == sum(counts)
+
+
+def test_batches_carry_the_bound_and_a_longer_example_is_named():
+    examples = [{"x": [[1], []]}, {"x": [[1], [2, 3, 4]]}]
+    options = {"capacity": {"x": (4, 9)}, "batch_size": 2}
+    (batch,) = Batcher(examples, max_length={"x": (2, 5)}, **options).epoch(0)
+    assert batch.data["x"].to_padded().shape == (2, 2, 5)
+    with pytest.raises(ValueError, match="example 1 has a sequence of `x` of length 3"):
+        Batcher(examples, max_length=2, **options)

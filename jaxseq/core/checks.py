@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.typing import DTypeLike
 
 Lengths: TypeAlias = Sequence[int] | np.ndarray | jax.Array
 """What callers may pass as lengths."""
@@ -128,21 +129,58 @@ def numpy_for(*trees: object) -> Any:
     return jnp if on_device or is_traced(trees) else np
 
 
-def as_array(values: Any) -> HostOrDevice:
+def as_array(values: Any, caller: str = "jaxseq", name: str = "values") -> HostOrDevice:
     """Returns an array, leaving host data on the host and device data on the device."""
     if isinstance(values, jax.Array):
         return values
-    return jnp.asarray(values) if is_traced(values) else np.asarray(values)
+    if is_traced(values):
+        return jnp.asarray(values)
+    check_integer_range(caller, name, array := np.asarray(values))
+    return array
 
 
-def require(holds: HostOrDevice, message: str, **found: Any) -> HostOrDevice:
-    """Raises `LengthError` if `holds` is known to be false; otherwise returns it.
+def check_integer_range(caller: str, name: str, array: object) -> None:
+    """Raises for 64-bit integers on the host that JAX would silently wrap to 32 bits."""
+    if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "iu":
+        return
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return
+    for extreme in int(array.min(initial=0)), int(array.max(initial=0)):
+        if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+            raise ValueError(
+                f"{caller}: `{name}` holds {extreme}, which does not fit in JAX's {dtype}. "
+                "Turn on `jax_enable_x64` to keep 64-bit integers."
+            )
+
+
+def as_scalar(caller: str, name: str, value: Any, dtype: DTypeLike) -> HostOrDevice:
+    """Casts `value` to `dtype`, which must hold it. Floats may round, but not overflow."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if is_traced(value):
+        if jnp.issubdtype(jnp.result_type(value), jnp.inexact) > jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(f"{caller}: `{name}` is a float, but the tokens are {dtype}.")
+        return jnp.asarray(value).astype(dtype)
+    given = np.asarray(value)
+    given = given.astype(float) if given.dtype == object else given  # Beyond even 64 bits.
+    with np.errstate(all="ignore"):
+        cast = given.astype(dtype)
+    rounds = jnp.issubdtype(dtype, jnp.inexact)
+    if not (np.isfinite(cast) == np.isfinite(given) if rounds else cast == given).all():
+        raise ValueError(f"{caller}: `{name}` is {value}, which {dtype} cannot hold.")
+    return cast
+
+
+def require(
+    holds: HostOrDevice, message: str, *, error: type[Exception] = LengthError, **found: Any
+) -> HostOrDevice:
+    """Raises `error` if `holds` is known to be false; otherwise returns it.
 
     `message` is formatted with `found`. The caller must act on a traced result.
     """
     if not is_traced(holds):
         if not holds:
-            raise LengthError(message.format(**found))
+            raise error(message.format(**found))
     elif _raising.value:
         arrays: dict[str, Any] = {key: jnp.asarray(n) for key, n in found.items()}
         checkify.check(holds, message, **arrays)
@@ -154,13 +192,27 @@ def invalidate(lengths: HostOrDevice, valid: HostOrDevice) -> HostOrDevice:
     return jnp.where(valid, lengths, -1) if is_traced(valid) else lengths
 
 
+def as_indices(integers: HostOrDevice) -> HostOrDevice:
+    """Widens integers to a signed dtype, in which comparing them with a size cannot wrap.
+
+    An unsigned value that is too large for it becomes its largest, and so stays out of range.
+    """
+    dtype = np.dtype(np.int64 if numpy_for(integers) is np or integers.itemsize == 8 else np.int32)
+    if np.iinfo(integers.dtype).max > np.iinfo(dtype).max:
+        integers = integers.clip(max=integers.dtype.type(np.iinfo(dtype).max))
+    return integers.astype(dtype)
+
+
 def as_integers(axes: Axes, name: str, integers: Lengths, shape: str) -> HostOrDevice:
-    """Returns `integers` as an array of the given axes, in NumPy unless they are traced."""
+    """Returns `integers` as an array of the given axes, in NumPy unless they are traced.
+
+    The result is signed and has at least 32 bits.
+    """
     array = jnp.asarray(integers) if is_traced(integers) else np.asarray(integers)
     if array.size == 0 and not is_traced(array.shape):  # An empty list has no dtype of its own.
         array = np.zeros(array.shape, np.int32)
     axes.check(name, array, shape, jnp.integer)
-    return array
+    return array if array.dtype == np.int32 else as_indices(array)
 
 
 def as_lengths(

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxseq.core.checks import check_sizes
+from jaxseq.core.checks import LengthError, check_sizes
 from jaxseq.ragged.array import Ragged, unchecked
-from jaxseq.ragged.levels import extend
+from jaxseq.ragged.levels import MaxLength, as_bound, extend, per_level
 from jaxseq.ragged.lists import list_depth
 
 Budget = int | Sequence[int]
@@ -38,6 +38,8 @@ class Batcher:
             level, ending with tokens. For dicts, a dict with the capacity of each ragged field;
             the other fields are stacked as they are.
         batch_size: The most examples in a batch.
+        max_length: A static bound on the lengths, given like `capacity`, which each `Ragged` then
+            carries. A longer example is an error.
         seed: Shuffles each epoch, reproducibly. `None` keeps the examples in order.
         num_shards: If given, a batch has this many shards, each with the whole budget, and they
             are balanced by tokens.
@@ -56,6 +58,7 @@ class Batcher:
         *,
         capacity: Budget | Mapping[str, Budget],
         batch_size: int,
+        max_length: MaxLength | Mapping[str, MaxLength] = None,
         seed: int | None = 0,
         num_shards: int | None = None,
     ) -> None:
@@ -66,7 +69,15 @@ class Batcher:
         self._named = isinstance(capacity, Mapping)
         budgets = capacity if isinstance(capacity, Mapping) else {"": capacity}
         columns = _columns(examples, budgets) if self._named else {"": examples}
-        self._ragged = {name: _Field(name, columns[name], room) for name, room in budgets.items()}
+        bounds = (
+            max_length if isinstance(max_length, Mapping) else dict.fromkeys(budgets, max_length)
+        )
+        if unknown := sorted(bounds.keys() - budgets.keys()):
+            raise ValueError(f"Batcher: `max_length` names {unknown}, which have no `capacity`.")
+        self._ragged = {
+            name: _Field(name, columns[name], room, bounds.get(name))
+            for name, room in budgets.items()
+        }
         self._dense = {name: _stack(name, x) for name, x in columns.items() if name not in budgets}
         self._room = (batch_size, *(room for field in self._ragged.values() for room in field.room))
         sizes = [size for field in self._ragged.values() for size in field.sizes]
@@ -83,6 +94,14 @@ class Batcher:
             dealt = _deal(order, self._sizes[order], self._room, self.num_shards)
         plans = [[extend(np.array(x, np.int32) + 1, self.batch_size) - 1 for x in b] for b in dealt]
         return [np.stack(shards) if self.num_shards else shards[0] for shards in plans]
+
+    def num_batches(self, epochs: int = 1) -> int:
+        """How many batches `[batch_size]` the first `epochs` epochs have: a schedule's steps.
+
+        Each epoch is counted, since the order of the examples decides how many batches they fill.
+        """
+        check_sizes("Batcher.num_batches", minimum=0, epochs=epochs)
+        return sum(len(self.plan(epoch)) for epoch in range(epochs))
 
     def gather(self, indices: np.ndarray) -> Batch:
         """Builds the batch for one entry of `plan`."""
@@ -101,7 +120,9 @@ class Batcher:
 class _Field:
     """One ragged field of every example, flattened once."""
 
-    def __init__(self, name: str, sequences: Sequence[Any], budget: Budget) -> None:
+    def __init__(
+        self, name: str, sequences: Sequence[Any], budget: Budget, max_length: MaxLength
+    ) -> None:
         self.room = list(budget) if isinstance(budget, Sequence) else [budget]
         where = f" of `{name}`" if name else ""
         for room in self.room:
@@ -111,14 +132,23 @@ class _Field:
                 f"Batcher: the sequences{where} have {depth} levels, so `capacity` needs {depth} "
                 f"numbers, got {budget}. Give tokens with features as arrays."
             )
+        bounds = per_level("Batcher", "max_length", max_length, len(self.room))
+        self.max_lengths = [as_bound("Batcher", bound) for bound in bounds]
         whole = Ragged.from_list(sequences, depth=len(self.room))
         self.values = np.asarray(whole.flat_values)
         self.lengths = whole.nested_lengths
         self.offsets = [np.concatenate([[0], np.cumsum(n, dtype=np.int64)]) for n in self.lengths]
-        self.sizes, bounds = [], np.arange(len(whole) + 1)
+        self.sizes, edges = [], np.arange(len(whole) + 1)
         for level, (offsets, room) in enumerate(zip(self.offsets, self.room, strict=True)):
-            bounds = offsets[bounds]
-            self.sizes.append(sizes := np.diff(bounds))
+            bound, lengths = self.max_lengths[level], self.lengths[level]
+            if bound is not None and (lengths > bound).any():
+                entry = np.argmax(lengths > bound)
+                raise LengthError(
+                    f"Batcher: example {np.searchsorted(edges, entry, 'right') - 1} has a sequence"
+                    f"{where} of length {lengths[entry]}, beyond the `max_length` of {bound}."
+                )
+            edges = offsets[edges]
+            self.sizes.append(sizes := np.diff(edges))
             if (sizes > room).any():
                 index = int(np.argmax(sizes > room))
                 unit = "tokens" if level == len(self.room) - 1 else f"entries under level {level}"
@@ -133,7 +163,8 @@ class _Field:
         lengths = self.lengths[level][entries]
         shifts = self.offsets[level][entries] - (np.cumsum(lengths) - lengths)
         children = np.repeat(shifts, lengths) + np.arange(lengths.sum())
-        return unchecked(self.gather(children, self.room[level], level + 1), extend(lengths, slots))
+        values = self.gather(children, self.room[level], level + 1)
+        return unchecked(values, extend(lengths, slots), self.max_lengths[level])
 
 
 def _cut(order: np.ndarray, sizes: np.ndarray, room: tuple[int, ...]) -> Iterator[list[Any]]:

@@ -66,8 +66,8 @@ def from_packed_rows(values: Any, segment_ids: Any, max_segments: int) -> Ragged
     valid &= require(falls == 0, message, n=falls)
     slots = jnp.where(ids > 0, jnp.arange(axes["batch"])[:, None] * max_segments + ids, 0)
     counts = jnp.bincount(merge_axes(slots), length=axes["batch"] * max_segments + 1)[1:]
-    rows = layouts.compact(merge_axes(values), merge_axes(ids > 0), ids.size)
-    return unchecked(rows, invalidate(counts.astype(jnp.int32), valid))
+    rows = layouts.unmask(values, ids > 0, ids.size)
+    return unchecked(rows, invalidate(counts.astype(jnp.int32), valid), axes["time"])
 
 
 def from_attention_mask(padded: Any, attention_mask: Any, *, capacity: int | None = None) -> Ragged:
@@ -86,4 +86,4 @@ def from_attention_mask(padded: Any, attention_mask: Any, *, capacity: int | Non
     message = "from_attention_mask: {n} entries of `attention_mask` are neither 0 nor 1."
     valid = require(others == 0, message, n=others)
     x = Ragged.from_mask(padded, mask == 1, capacity=capacity)
-    return unchecked(x.values, invalidate(x.lengths, valid))
+    return unchecked(x.values, invalidate(x.lengths, valid), x.max_length)

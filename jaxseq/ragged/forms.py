@@ -13,8 +13,18 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxseq.core.backends import exporter
-from jaxseq.core.checks import Axes, HostOrDevice, Lengths, as_lengths, numpy_for, require
-from jaxseq.ragged import layouts
+from jaxseq.core.checks import (
+    Axes,
+    HostOrDevice,
+    Lengths,
+    as_indices,
+    as_lengths,
+    is_traced,
+    numpy_for,
+    require,
+)
+from jaxseq.core.compiling import compiled
+from jaxseq.ragged import layouts, levels
 from jaxseq.ragged.array import Ragged, innermost_of, segments_of
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison
@@ -77,6 +87,12 @@ class Form(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class RaggedForm(Form):
     x: Ragged
+
+    @property
+    def max_length(self) -> int | None:
+        bound, rows = self.x.innermost.max_length, self.x.innermost.capacity
+        # Layers size buffers by the bound, and no sequence is longer than the capacity.
+        return bound if bound is None or is_traced(bound, rows) else min(bound, rows)
 
     @property
     def lengths(self) -> HostOrDevice:
@@ -199,24 +215,34 @@ def as_form(
 
 
 def check_alike(axes: Axes, names: tuple[str, str], first: Form, second: Form) -> Any:
-    """Requires that two batches have the same form, capacity and lengths."""
+    """Requires that two batches have the same form and lengths. Their capacities may differ."""
     both = f"{axes.caller}: `{names[0]}` and `{names[1]}`"
     if type(first) is not type(second):
         raise TypeError(f"{both} must be given in the same form.")
     if isinstance(first, PaddedForm):  # They were checked against the same lengths.
         return True
-    axes.bind(f"{names[0]}_rows", axes[f"{names[1]}_rows"], names[1])
-    ours, theirs = jax.device_get((first.lengths, second.lengths))
-    return require((ours == theirs).all(), f"{both} must have the same lengths.")
+    return levels.check_same(both, [first.lengths], [second.lengths])
 
 
 def check_tokens(axes: Axes, name: str, form: Form, limit: int, but: int | None = None) -> Any:
     """Requires that integer tokens lie from 0 to `limit - 1`, and are not `but`."""
-    tokens, live = jax.device_get((jax.tree.leaves(form)[0], form.live))
-    wrong = (
-        live & ((tokens < 0) | (tokens >= limit) | (tokens == (-1 if but is None else but)))
-    ).sum()
+    tokens = jax.tree.leaves(form)[0]
+    if is_traced(tokens, form.lengths):
+        wrong = _count_wrong_tokens(form, limit, but)
+    else:
+        wrong = _outside(*jax.device_get((tokens, form.live)), limit, but)
     allowed = f"lie from 0 to {limit - 1}" + ("" if but is None else f" and differ from {but}")
     return require(
         wrong == 0, f"{axes.caller}: `{name}` must {allowed}, but {{n}} do not.", n=wrong
     )
+
+
+def _outside(tokens: HostOrDevice, live: HostOrDevice, limit: int, but: int | None) -> HostOrDevice:
+    tokens = as_indices(tokens)
+    wrong = (tokens < 0) | (tokens >= limit) | (tokens == (-1 if but is None else but))
+    return (live & wrong).sum()
+
+
+@compiled("limit", "but")
+def _count_wrong_tokens(form: Form, limit: int, but: int | None) -> Array:
+    return _outside(jax.tree.leaves(form)[0], form.live, limit, but)

@@ -9,6 +9,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.ragged.segments import (
     Segments,
     arange,
+    fits,
     merge_axes,
     poison,
     put_rows,
@@ -44,6 +45,30 @@ def pad(values: Array, lengths: Int[Array, " batch"], time: int, fill_value: Any
     if fill_value is not None:
         padded = select_rows(keep, padded, fill_value)
     return poison(padded, segments.valid)
+
+
+@compiled("time")
+def pad_or_mark(values: Array, lengths: Int[Array, " batch"], time: int, fill_value: Any) -> Array:
+    """`pad`, for lengths that may exceed `time`, which makes floats NaN.
+
+    Integers have no NaN. A sequence of them that does not fit is filled with the value that JAX
+    gives a read out of bounds, which no table of embeddings has a row for.
+    """
+    too_long = lengths > time
+    if jnp.issubdtype(values.dtype, jnp.inexact):
+        return pad(values, jnp.where(too_long, -1, lengths), time, fill_value)
+    marker: Any = True
+    if values.dtype != bool:
+        limits = jnp.iinfo(values.dtype)
+        marker = values.dtype.type(limits.min or limits.max)
+    sound = ~too_long & fits(lengths, values.shape[0])
+    return select_rows(sound, pad(values, lengths, time, fill_value), marker)
+
+
+@compiled("capacity")
+def unmask(padded: Array, mask: Bool[Array, "batch time"], capacity: int) -> Array:
+    """The tokens of `[batch, time, ...]` that `mask` keeps, in `[capacity, ...]`."""
+    return compact(merge_axes(padded), merge_axes(mask), capacity)
 
 
 @compiled("capacity")

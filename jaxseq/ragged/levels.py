@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jaxseq.core.checks import (
     Axes,
     HostOrDevice,
+    LengthError,
     Lengths,
     as_integers,
     check_sizes,
@@ -16,20 +18,62 @@ from jaxseq.core.checks import (
     numpy_for,
     require,
 )
+from jaxseq.core.compiling import compiled
+from jaxseq.ragged.segments import arange, take_rows
 
 Capacity: TypeAlias = int | Sequence[int | None] | None
 """Room for rows, or for the entries under each level, outermost first and ending with rows."""
 
+MaxLength: TypeAlias = int | Sequence[int | None] | None
+"""A bound on the innermost lengths, or one for each level, outermost first."""
 
-def capacity_per_level(caller: str, capacity: Capacity, depth: int) -> list[int | None]:
-    """Spells a `Capacity` out, with one entry for each of `depth` levels."""
-    if not isinstance(capacity, Sequence):
-        return [*[None] * (depth - 1), capacity]
-    if len(capacity) != depth:
+
+def per_level(
+    caller: str,
+    name: str,
+    sizes: Capacity | MaxLength,
+    depth: int,
+    defaults: Sequence[int | None] | None = None,
+) -> list[int | None]:
+    """Spells `sizes` out for each of `depth` levels. A single one is for the innermost."""
+    if not isinstance(sizes, Sequence):
+        return [*(defaults or [None] * depth)[:-1], sizes]
+    if len(sizes) != depth:
         raise ValueError(
-            f"{caller}: `capacity` must have one entry for each of {depth} levels, got {capacity}."
+            f"{caller}: `{name}` must have one entry for each of {depth} levels, got {sizes}."
         )
-    return list(capacity)
+    return list(sizes)
+
+
+def as_bound(caller: str, max_length: int | None) -> int | None:
+    """Checks a static bound on lengths, which are int32."""
+    if max_length is None or jax.export.is_symbolic_dim(max_length):
+        return max_length
+    check_sizes(caller, minimum=0, max_length=max_length)
+    return min(int(max_length), np.iinfo(np.int32).max)
+
+
+def check_same(both: str, ours: list[HostOrDevice], theirs: list[HostOrDevice]) -> HostOrDevice:
+    """Requires that two batches, which `both` names, have the same lengths at every level."""
+    valid, message = True, f"{both} must have the same lengths"
+    if ours[0].shape != theirs[0].shape:
+        counts = f"{ours[0].shape[0]} and {theirs[0].shape[0]} sequences"
+        raise LengthError(f"{message}, but have {counts}.")
+    for first, second in zip(ours, theirs, strict=True):
+        if first is second:
+            continue
+        if is_traced(first, second):
+            equal = _equal_lengths(first, second)
+        else:
+            equal = np.array_equal(first, resize(np.asarray(second), len(first)))
+        valid &= require(equal, f"{message}.")
+    return valid
+
+
+@compiled()
+def _equal_lengths(first: jax.Array, second: jax.Array) -> jax.Array:
+    # Inner levels may differ in their number of spare entries, which are all empty.
+    return (first == resize(second, first.shape[0])).all()
 
 
 def check_total(
@@ -63,6 +107,20 @@ def extend(array: HostOrDevice, size: int) -> HostOrDevice:
         return array
     xp = numpy_for(array, size)
     return xp.concatenate([array, xp.zeros((size - array.shape[0], *array.shape[1:]), array.dtype)])
+
+
+def resize(array: HostOrDevice, size: int) -> HostOrDevice:
+    """Cuts the first axis to `size`, or extends it with zeros."""
+    if array.shape[0] == size:
+        return array
+    return extend(array[:size], size) if numpy_for(array, size) is np else _resize(array, size)
+
+
+@compiled("size")
+def _resize(array: jax.Array, size: int) -> jax.Array:
+    if is_traced(array.shape[0], size):  # Which of two symbolic sizes is larger may be unknown.
+        return take_rows(array, arange(size))
+    return extend(array[:size], size)
 
 
 def lengths_to_offsets(lengths: Lengths) -> HostOrDevice:

@@ -26,7 +26,6 @@ from jaxseq.ragged.array import (
     innermost_of,
     replace_innermost,
     segments_of,
-    take_sequences,
     unchecked,
 )
 from jaxseq.ragged.segments import (
@@ -37,6 +36,7 @@ from jaxseq.ragged.segments import (
     select_rows,
     take_rows,
 )
+from jaxseq.ragged.structure import take_sequences, with_level, with_tokens
 
 
 def sequence_reverse(x: Ragged) -> Ragged:
@@ -65,16 +65,15 @@ def sequence_concat(batches: Sequence[Ragged]) -> Ragged:
     inner = [innermost_of(axes, f"batches[{i}]", x, token) for i, x in enumerate(batches)]
     for index, x in enumerate(batches):
         axes.bind("depth", x.depth, f"batches[{index}]")
-        for level, lengths in enumerate(x.nested_lengths[:-1]):
-            axes.bind(f"entries of level {level}", lengths.shape[0], f"batches[{index}]")
-            message = (
-                f"sequence_concat: `batches[{index}]` differs from the first at level {level}."
-            )
-            valid &= require((lengths == first.nested_lengths[level]).all(), message)
+        if x.depth > 1:
+            both = f"sequence_concat: the outer levels of `batches[0]` and `batches[{index}]`"
+            valid &= levels.check_same(both, first.nested_lengths[:-1], x.nested_lengths[:-1])
     joined = _concat(inner, valid)
-    if not is_traced([x.lengths for x in inner], valid):
-        joined = unchecked(joined.values, _sum_lengths(inner, np))
-    return replace_innermost(first, joined)
+    concrete = not is_traced([x.lengths for x in inner], valid)
+    lengths = _sum_lengths(inner, np) if concrete else joined.lengths
+    bounds = [x.max_length for x in inner if x.max_length is not None]
+    bound = levels.as_bound(axes.caller, sum(bounds)) if len(bounds) == len(inner) else None
+    return replace_innermost(first, unchecked(joined.values, lengths, bound))
 
 
 def sequence_slice(x: Ragged, offsets: Lengths | int, lengths: Lengths | int) -> Ragged:
@@ -94,7 +93,7 @@ def sequence_slice(x: Ragged, offsets: Lengths | int, lengths: Lengths | int) ->
     values = layouts.gather_spans(
         inner.values, inner.offsets[:-1] + offsets, lengths, inner.capacity
     )
-    return replace_innermost(x, unchecked(values, lengths))
+    return with_tokens(x, values, lengths)
 
 
 def sequence_expand(
@@ -162,13 +161,15 @@ def sequence_reshape(x: Ragged, features: int) -> Ragged:
     message = "sequence_reshape: {n} sequences do not divide into tokens of {features} features."
     valid = require(uneven == 0, message, n=uneven, features=features)
     lengths = invalidate(sizes // features, valid)
-    return replace_innermost(x, unchecked(_reshape(inner.values, lengths, features), lengths))
+    bound = None if inner.max_length is None else inner.max_length * axes["width"] // features
+    values = _reshape(inner.values, lengths, features)
+    return replace_innermost(x, unchecked(values, lengths, levels.as_bound(axes.caller, bound)))
 
 
 def _down_to(y: Ragged, level: int) -> Ragged:
     """The levels of `y` down to `level`, over placeholder tokens."""
     values = _down_to(y.values, level - 1) if level else jnp.zeros((y.capacity, 0))
-    return unchecked(values, y.lengths)
+    return with_level(y, values, y.lengths)
 
 
 @compiled()
@@ -214,8 +215,8 @@ def keep_tokens(x: Ragged, keep: Array) -> Ragged:
     keep &= segments.live
     kept = offsets_of(keep)
     lengths = kept[segments.starts + segments.lengths] - kept[segments.starts]
-    return unchecked(
-        layouts.compact(x.values, keep, x.capacity), invalidate(lengths, segments.valid)
+    return with_level(
+        x, layouts.compact(x.values, keep, x.capacity), invalidate(lengths, segments.valid)
     )
 
 

@@ -11,9 +11,11 @@ from jaxtyping import Array
 from jaxseq.core.checks import Axes, as_array, check_choice, invalidate
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype
-from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of, unchecked
+from jaxseq.ragged import levels
+from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of
 from jaxseq.ragged.forms import RaggedForm, check_alike, check_tokens
 from jaxseq.ragged.segments import Segments, add_rows, peek_rows, poison, select_rows, take_rows
+from jaxseq.ragged.structure import with_tokens
 
 PoolMode: TypeAlias = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
 
@@ -61,7 +63,9 @@ def sequence_scatter(base: Any, indices: Ragged, updates: Ragged) -> jax.Array:
         )
     valid = check_alike(axes, ("indices", "updates"), RaggedForm(indices), RaggedForm(updates))
     valid &= check_tokens(axes, "indices", RaggedForm(indices), axes["width"])
-    return _scatter(base, unchecked(indices.values, invalidate(indices.lengths, valid)), updates)
+    return _scatter(
+        base, with_tokens(indices, indices.values, invalidate(indices.lengths, valid)), updates
+    )
 
 
 def sum_rows(values: Array, segments: Segments) -> Array:
@@ -130,6 +134,6 @@ def _scatter(base: Array, indices: Ragged, updates: Ragged) -> Array:
     if 0 in base.shape[:2]:
         return base
     added = base.at[segments.ids, indices.values].add(
-        updates.values.astype(base.dtype), mode="drop"
+        levels.resize(updates.values, indices.capacity).astype(base.dtype), mode="drop"
     )
     return poison(added, segments.valid)
