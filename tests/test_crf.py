@@ -61,3 +61,32 @@ def test_tags_out_of_range_raise_or_give_nan():
         jaxseq.crf_log_likelihood(*args)
     assert np.isnan(jax.jit(jaxseq.crf_log_likelihood)(*args)).all()
     assert_close(jaxseq.crf_log_likelihood(*args, [1]), np.log([1 / 3]))
+
+
+def test_narrow_tags_in_another_capacity():
+    x, tags = ragged(0, [2, 1], 300, spare=3), Ragged(np.uint8([255, 3, 100]), [2, 1])
+    params = CRFParams(normal(1, 300, 300), normal(2, 300), normal(3, 300))
+    wide = Ragged(tags.values.astype(np.int32), [2, 1], capacity=6)
+    assert_close(*(jaxseq.crf_log_likelihood(params, x, y) for y in (tags, wide)))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+def test_a_long_sequence_keeps_its_precision(dtype, tolerance):
+    """With no preferences and equal emissions, every tag and transition is equally likely."""
+    size = 30_000
+
+    def mean(params):
+        emissions = jnp.full((1, size, 3), 4096, dtype)
+        return jaxseq.crf_log_likelihood(params, emissions, jnp.zeros((1, size), int))[0] / size
+
+    value, gradient = jax.jit(jax.value_and_grad(mean))(jaxseq.init_crf(3, param_dtype=dtype))
+    assert_close(value, -np.log(3), 1e-5)
+    assert_close(gradient.transitions, (np.diag([1, 0, 0]) - 1 / 9) * (1 - 1 / size), tolerance)
+
+
+def test_emissions_that_are_not_finite():
+    x = np.zeros((4, 2, 3), "f") + np.float32([0, 1, 0])[None, None]
+    x[0, 0, 2], x[1, 1], x[2, 1, 2] = np.inf, -np.inf, np.nan
+    tags, scores = jaxseq.crf_decode(jaxseq.init_crf(3), x)
+    assert tags.tolist() == [[2, 1], [-1, -1], [-1, -1], [1, 1]]
+    np.testing.assert_array_equal(scores, [np.inf, -np.inf, np.nan, 2])

@@ -1,8 +1,6 @@
 """A linear-chain conditional random field, as three cells on the recurrent engine."""
 
 import dataclasses
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +10,13 @@ from jaxtyping import Array, Float
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.compiling import compiled
+from jaxseq.core.loops import known
 from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
 from jaxseq.ragged.array import unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_alike, check_tokens
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, peek_rows, poison, select_rows, take_rows
-from jaxseq.recurrent.scan import scan_sequences
+from jaxseq.recurrent.scan import Cell, scan_sequences
 
 _FORBIDDEN = -1e30
 """Stands in for minus infinity, whose differences and gradients would be NaN."""
@@ -62,7 +61,7 @@ def crf_log_likelihood(
         >>> jnp.exp(jaxseq.crf_log_likelihood(jaxseq.init_crf(2), emissions, tags)).round(3)
         Array([0.125], dtype=float32)
     """
-    axes, form = _door("crf_log_likelihood", params, emissions, lengths, batch_first)
+    axes, form = _check_emissions("crf_log_likelihood", params, emissions, lengths, batch_first)
     names = "tags", "lengths"
     gold = as_form(axes, names, tags, lengths, token="", batch_first=batch_first, kind=jnp.integer)
     valid = check_alike(axes, ("emissions", "tags"), form, gold)
@@ -80,14 +79,16 @@ def crf_decode(
 ) -> tuple[Sequences, Float[Array, " batch"]]:
     """Finds the best tags by Viterbi's algorithm, in the form of `emissions` `[..., num_tags]`.
 
-    Also returns each best path's score `[batch]`, which is not normalised.
+    Also returns each best path's score `[batch]`, which is not normalised. A sequence whose paths
+    are all forbidden scores minus infinity, and one that meets NaN scores NaN. Either has -1 for
+    every tag.
     """
-    _, form = _door("crf_decode", params, emissions, lengths, batch_first)
+    _, form = _check_emissions("crf_decode", params, emissions, lengths, batch_first)
     return _decode(params, form, implementation)
 
 
-def _door(
-    caller: str, params: CRFParams, emissions: Sequences, lengths: Any, batch_first: bool
+def _check_emissions(
+    caller: str, params: CRFParams, emissions: Sequences, lengths: Lengths | None, batch_first: bool
 ) -> tuple[Axes, Form]:
     check_type(caller, "params", params, CRFParams)
     axes, names = Axes(caller), ("emissions", "lengths")
@@ -109,11 +110,21 @@ def _open(params: CRFParams, form: Form) -> tuple[Array, Array, Segments]:
     return params.transitions, select_rows(segments.live, scores), segments
 
 
-def _sweep(cell: Any, transitions: Array, scores: Array, segments: Segments, **options: Any) -> Any:
-    transitions, scores = (jnp.maximum(x, _FORBIDDEN) for x in (transitions, scores))
+def _sweep(
+    cell: Cell,
+    transitions: Array,
+    scores: Array,
+    segments: Segments,
+    implementation: Implementation,
+    reverse: bool = False,
+) -> Array:
+    transitions, scores = (jnp.clip(x, _FORBIDDEN, -_FORBIDDEN) for x in (transitions, scores))
     zeros = jnp.zeros((segments.lengths.shape[0], scores.shape[1]), scores.dtype)
     x = unchecked(scores, segments.lengths)
-    return scan_sequences(cell, transitions, x, zeros, **options)[0].values
+    y, _ = scan_sequences(
+        cell, transitions, x, zeros, reverse=reverse, implementation=implementation
+    )
+    return y.values
 
 
 def _sum_paths(transitions: Array, arriving: Array, emitted: Array) -> tuple[Array, Array]:
@@ -136,9 +147,14 @@ def _trace_back(transitions: Array, to_next: Array, scores: Array) -> tuple[Arra
 
 
 def _path_scores(transitions: Array, scores: Array, tags: Array, segments: Segments) -> Array:
-    tags = jnp.clip(tags, 0, scores.shape[1] - 1)
-    moves = select_rows(segments.positions > 0, transitions[jnp.roll(tags, 1), tags])
-    return sum_rows(jax.vmap(peek_rows)(scores, tags) + moves, segments)
+    """What each token adds to the score of the path `tags`."""
+    rows, size = scores.shape
+    tags = jnp.clip(tags.astype(jnp.int32), 0, size - 1)
+    # The gradient of a gather adds term by term, and drifts over many. Copies each get a few.
+    count = known(rows, 0) // max(256, transitions.size // 4) + 1
+    copies = jnp.broadcast_to(transitions, (count, size, size))
+    moves = copies[arange(rows) % count, jnp.roll(tags, 1), tags]
+    return jax.vmap(peek_rows)(scores, tags) + select_rows(segments.positions > 0, moves)
 
 
 @compiled("implementation")
@@ -146,17 +162,27 @@ def _log_likelihood(
     params: CRFParams, form: Form, gold: Form, valid: Array, implementation: Implementation
 ) -> Array:
     transitions, scores, segments = _open(params, form)
-    totals = _sweep(_sum_paths, transitions, scores, segments, implementation=implementation)
+    # A constant for each token changes no probability, and a large one would swallow digits.
+    peaks = jax.lax.stop_gradient(scores).max(1, keepdims=True)
+    scores -= jnp.where(peaks > _FORBIDDEN, peaks, 0)
+    totals = _sweep(_sum_paths, transitions, scores, segments, implementation)
     tags = take_rows(gold.open()[0], arange(scores.shape[0]), segments.live)
     path = _path_scores(transitions, scores, tags, segments)
-    return poison(path - sum_rows(totals, segments), segments.valid & valid)
+    # Subtracting token by token avoids the difference of two long, nearly equal sums.
+    return poison(sum_rows(path - totals, segments), segments.valid & valid)
 
 
 @compiled("implementation")
-def _decode(params: CRFParams, form: Form, implementation: Implementation) -> tuple[Any, Array]:
+def _decode(
+    params: CRFParams, form: Form, implementation: Implementation
+) -> tuple[Sequences, Array]:
     transitions, scores, segments = _open(params, form)
-    sweep = partial(_sweep, segments=segments, implementation=implementation)
-    fixed = jax.lax.stop_gradient((transitions, scores))
-    tags = sweep(_trace_back, fixed[0], sweep(_best_paths, *fixed), reverse=True)
-    best = _path_scores(transitions, scores, tags, segments)
+    moves, emitted = jax.lax.stop_gradient((transitions, scores))
+    reached = _sweep(_best_paths, moves, emitted, segments, implementation)
+    tags = _sweep(_trace_back, moves, reached, segments, implementation, reverse=True)
+    best = sum_rows(_path_scores(transitions, scores, tags, segments), segments)
+    # A NaN leaves the best path unknown, even where the path that was found avoids it.
+    unknown = sum_rows(jnp.isnan(emitted).any(1), segments) > 0
+    best *= jnp.where(unknown | (jnp.isnan(moves).any() & (segments.lengths > 1)), jnp.nan, 1)
+    tags = jnp.where(segments.spread(~(best > -jnp.inf)), -1, tags)
     return form.close(tags, segments), poison(best, segments.valid)

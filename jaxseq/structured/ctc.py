@@ -1,21 +1,18 @@
-"""Connectionist temporal classification."""
-
-from typing import Any
+"""Connectionist temporal classification: the loss, forced alignment and greedy decoding."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes, invalidate
+from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes, invalidate, require
 from jaxseq.core.compiling import compiled
-from jaxseq.core.loops import vary_like
-from jaxseq.core.numerics import accumulation_dtype
-from jaxseq.ragged import layouts
 from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_tokens
 from jaxseq.ragged.rearrange import keep_tokens
 from jaxseq.ragged.reductions import sum_rows
-from jaxseq.ragged.segments import Segments, arange, poison
+from jaxseq.ragged.segments import Segments, peek_rows, select_rows
+from jaxseq.structured.lattice import Lattice, finite_log_probs, is_possible
+from jaxseq.structured.paths import SumOfPaths, best_path
 
 
 def ctc_loss(
@@ -29,7 +26,7 @@ def ctc_loss(
     max_label_length: int | None = None,
     batch_first: bool = True,
 ) -> Float[Array, " batch"]:
-    """Returns each sequence's negative log-likelihood `[batch]`, through `optax.ctc_loss`.
+    """Returns each sequence's negative log-likelihood `[batch]`.
 
     Labels that no alignment can give have a loss of infinity, and a gradient of zero.
 
@@ -39,30 +36,52 @@ def ctc_loss(
         lengths: For padded `logits`, `[batch]`.
         label_lengths: For padded `labels`, `[batch]`.
         blank_id: The class that emits nothing.
-        max_length: A bound on the lengths of `Ragged` logits, which are padded to it. It defaults
-            to their capacity, which is always enough and usually far more.
-        max_label_length: Likewise for `Ragged` labels.
+        max_length: A bound to check the lengths of `logits` against. It does not change the cost.
+        max_label_length: Likewise for `labels`.
         batch_first: Whether padded arrays have their batch axis before their time axis.
+
+    Example:
+        >>> logits, labels = jnp.zeros((1, 2, 2)), jnp.array([[1]])
+        >>> round(float(jnp.exp(-jaxseq.ctc_loss(logits, labels)[0])), 3)  # 3 of 4 paths.
+        0.75
     """
-    axes, frames = _door("ctc_loss", logits, lengths, blank_id, batch_first)
-    gold = as_form(
-        axes,
-        ("labels", "label_lengths"),
-        labels,
-        label_lengths,
-        token="",
-        batch_first=batch_first,
-        time="label_time",
-        kind=jnp.integer,
-    )
-    valid = check_tokens(axes, "labels", gold, axes["classes"], but=blank_id)
-    bounds = []
-    for name, form, bound in (("logits", frames, max_length), ("labels", gold, max_label_length)):
+    axes, frames = check_logits("ctc_loss", logits, lengths, blank_id, batch_first)
+    gold, valid = _check_labels(axes, labels, label_lengths, blank_id, batch_first)
+    for name, option, form, bound in (
+        ("logits", "max_length", frames, max_length),
+        ("labels", "max_label_length", gold, max_label_length),
+    ):
         if bound is not None:
-            check_sizes(axes.caller, minimum=0, max_length=bound)
+            check_sizes(axes.caller, minimum=0, **{option: bound})
             valid &= (as_lengths(axes, f"{name}.lengths", form.lengths, at_most=bound) >= 0).all()
-        bounds.append(form.max_length if bound is None else bound)
-    return _loss(frames, gold, valid, blank_id, tuple(bounds))
+    return _loss(frames, gold, valid, blank_id)
+
+
+def ctc_align(
+    logits: Sequences,
+    labels: Sequences,
+    *,
+    lengths: Lengths | None = None,
+    label_lengths: Lengths | None = None,
+    blank_id: int = 0,
+    batch_first: bool = True,
+) -> tuple[Sequences, Float[Array, " batch"]]:
+    """Finds the likeliest path that gives `labels`. The arguments are those of `ctc_loss`.
+
+    Returns:
+        Each frame's class on that path, blanks included, in the form of `logits`, and the path's
+        log-probability `[batch]`. A sequence with no such path scores minus infinity, and one with
+        NaN logits scores NaN. Either has -1 for every frame.
+
+    Example:
+        >>> logits = jnp.log(jnp.array([[[0.6, 0.4], [0.9, 0.1]]]))
+        >>> alignment, scores = ctc_align(logits, jnp.array([[1]]))
+        >>> alignment.tolist(), round(float(jnp.exp(scores[0])), 2)
+        ([[1, 0]], 0.36)
+    """
+    axes, frames = check_logits("ctc_align", logits, lengths, blank_id, batch_first)
+    gold, valid = _check_labels(axes, labels, label_lengths, blank_id, batch_first)
+    return _align(frames, gold, valid, blank_id)
 
 
 def ctc_greedy_decode(
@@ -74,18 +93,23 @@ def ctc_greedy_decode(
 ) -> Ragged:
     """Takes each frame's likeliest of `[..., classes]`, then merges repeats and drops blanks.
 
+    A frame that holds NaN, or only minus infinity, has no likeliest class, and raises. Under `jit`
+    its sequence gets the length -1, so that the result is not valid.
+
     Example:
         >>> jaxseq.ctc_greedy_decode(jax.nn.one_hot(jnp.array([[1, 1, 0, 1, 2]]), 3))
         Ragged([[1, 1, 2]], dtype=int32, capacity=5)
     """
-    return _collapse(
-        _door("ctc_greedy_decode", logits, lengths, blank_id, batch_first)[1], blank_id
-    )
+    _, form = check_logits("ctc_greedy_decode", logits, lengths, blank_id, batch_first)
+    labels, sound = _collapse(form, blank_id)
+    require(sound, "ctc_greedy_decode: a frame of `logits` holds NaN, or only minus infinity.")
+    return labels
 
 
-def _door(
-    caller: str, logits: Sequences, lengths: Any, blank_id: int, batch_first: bool
+def check_logits(
+    caller: str, logits: Sequences, lengths: Lengths | None, blank_id: int, batch_first: bool
 ) -> tuple[Axes, Form]:
+    """Checks the arguments that every CTC function has."""
     axes, names = Axes(caller), ("logits", "lengths")
     form = as_form(axes, names, logits, lengths, token="classes", batch_first=batch_first)
     check_sizes(caller, minimum=0, blank_id=blank_id)
@@ -94,38 +118,76 @@ def _door(
     return axes, form
 
 
-def _repeats(tokens: Array, segments: Segments) -> Array:
-    return (segments.positions > 0) & (tokens == jnp.roll(tokens, 1))
+def open_logits(form: Form) -> tuple[Float[Array, "rows classes"], Segments, Bool[Array, " batch"]]:
+    """Returns the logits, where they lie, and which sequences are free of NaN."""
+    logits, segments = form.open()
+    return logits, segments, sum_rows(jnp.isnan(logits).any(1), segments) == 0
 
 
-@compiled("blank_id", "bounds")
-def _loss(frames: Form, gold: Form, valid: Array, blank_id: int, bounds: tuple[Any, ...]) -> Array:
-    import optax  # It takes longer to import than all of jaxseq.
+def keep_labels(
+    tokens: Array, keep: Array, segments: Segments, sound: Array, valid: Array
+) -> Ragged:
+    """Drops the other tokens, and marks the sequences that are not `sound` with a length of -1."""
+    x = unchecked(tokens, invalidate(segments.lengths, valid))
+    kept = keep_tokens(x, keep & segments.spread(sound))
+    return unchecked(kept.values, jnp.where(sound, kept.lengths, -1))
 
-    def pad(values: Array, segments: Segments, bound: int | None) -> tuple[Array, Array]:
-        size = max(values.shape[0] if bound is None else bound, 1)  # Optax needs one of each.
-        paddings = arange(size)[None, :] >= segments.lengths[:, None]
-        return layouts.pad(values, segments.lengths, size), paddings.astype(logits.dtype)
 
-    (logits, steps), (labels, marks) = frames.open(), gold.open()
-    valid &= steps.valid & marks.valid
-    logits = logits.astype(accumulation_dtype(logits.dtype))
-    padded = *pad(logits, steps, bounds[0]), *pad(labels, marks, bounds[1])
-    # Optax's own floor of -1e5 is within a long sequence's reach. Its loop also starts from this
-    # value, which must therefore vary across devices as the logits do.
-    floor = vary_like(jnp.asarray(-1e30, logits.dtype), padded)
-    with jax.default_matmul_precision("highest"):  # It picks entries by products with one-hots.
-        floored = jnp.maximum(padded[0], floor), *padded[1:]
-        loss = optax.ctc_loss(*floored, blank_id=blank_id, log_epsilon=floor).astype(logits.dtype)
-    # A repeated label needs a blank between the two.
-    needed = marks.lengths + sum_rows(_repeats(labels, marks), marks)
-    impossible = ((steps.lengths < needed) | (loss > 1e29)) & valid
-    return poison(jnp.where(impossible, jnp.inf, loss), valid)
+def _check_labels(
+    axes: Axes, labels: Sequences, lengths: Lengths | None, blank_id: int, batch_first: bool
+) -> tuple[Form, Array]:
+    form = as_form(
+        axes,
+        ("labels", "label_lengths"),
+        labels,
+        lengths,
+        token="",
+        batch_first=batch_first,
+        time="label_time",
+        kind=jnp.integer,
+    )
+    return form, check_tokens(axes, "labels", form, axes["classes"], but=blank_id)
+
+
+def _finish(scores: Array, possible: Array, sound: Array) -> Array:
+    """Minus infinity unless `possible`, and NaN unless `sound`: by a product, as gradients are."""
+    return jnp.where(possible | ~sound, scores, -jnp.inf) * jnp.where(sound, 1, jnp.nan)
 
 
 @compiled("blank_id")
-def _collapse(form: Form, blank_id: int) -> Ragged:
+def _loss(frames: Form, gold: Form, valid: Array, blank_id: int) -> Array:
+    (logits, segments, sound), (labels, spans) = open_logits(frames), gold.open()
+    if 0 in (logits.shape[0], sound.shape[0]):
+        totals, possible = sum_rows(logits[:, 0], segments), spans.lengths == 0
+    else:
+        totals = SumOfPaths(blank_id)(Lattice.of(logits, segments, labels, spans, blank_id))
+        possible = is_possible(totals)
+    return 0 - _finish(totals, possible, sound & valid & segments.valid & spans.valid)
+
+
+@compiled("blank_id")
+def _align(frames: Form, gold: Form, valid: Array, blank_id: int) -> tuple[Sequences, Array]:
+    (logits, segments, sound), (labels, spans) = open_logits(frames), gold.open()
+    log_probs = finite_log_probs(select_rows(segments.live, logits))
+    if 0 in (log_probs.shape[0], sound.shape[0]):
+        classes, possible = jnp.zeros_like(segments.ids), spans.lengths == 0
+    else:
+        # Scores that count only the loss against each frame's best stay small, and so precise.
+        fixed = jax.lax.stop_gradient(log_probs)
+        fixed = jnp.where(is_possible(fixed), fixed - fixed.max(1, keepdims=True), fixed)
+        classes, possible = best_path(Lattice.of(fixed, segments, labels, spans, blank_id))
+    sound &= valid & segments.valid & spans.valid
+    scores = sum_rows(jax.vmap(peek_rows)(log_probs, classes), segments)
+    classes = select_rows(segments.live, jnp.where(segments.spread(possible & sound), classes, -1))
+    return frames.close(classes, segments), _finish(scores, possible, sound)
+
+
+@compiled("blank_id")
+def _collapse(form: Form, blank_id: int) -> tuple[Ragged, Bool[Array, ""]]:
     logits, segments = form.open()
     best = jnp.argmax(logits, axis=1).astype(jnp.int32)
-    x = unchecked(best, invalidate(segments.lengths, segments.valid))
-    return keep_tokens(x, (best != blank_id) & ~_repeats(best, segments))
+    sound = sum_rows(~(logits.max(1) > -jnp.inf), segments) == 0
+    repeats = (segments.positions > 0) & (best == jnp.roll(best, 1))
+    return keep_labels(
+        best, (best != blank_id) & ~repeats, segments, sound, segments.valid
+    ), sound.all()
