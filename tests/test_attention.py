@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxseq
 from jaxseq import Ragged
-from tests.helpers import assert_close, assert_zero, normal, ragged, randomised, score
+from tests.helpers import assert_close, assert_zero, normal, ragged, randomised, run_onnx, score
 
 
 def brute_force(query, key, value, before, after):
@@ -139,6 +139,100 @@ def test_a_query_with_no_keys_attends_to_zero():
     assert_zero(jax.value_and_grad(first)(x, bias=np.where(mask, 0, -np.inf).astype("f")))
 
 
+BAD = np.array([np.nan, np.inf, -np.inf], np.float32)
+LAST_THREE = np.arange(7).reshape(1, 1, 1, 7) >= 4
+HIDING = {
+    "causal": {"is_causal": True},
+    "window": {"window": (2, 0)},
+    "mask": {"mask": ~LAST_THREE},
+    "bias": {"bias": np.where(LAST_THREE, -np.inf, 0).astype("f")},
+    "score_mod": {"score_mod": lambda score, h, q, k: score + jnp.where(k >= 4, -jnp.inf, 0)},
+}
+
+
+@pytest.mark.parametrize(
+    ("hiding", "implementation"),
+    [*((name, "narrow") for name in HIDING), ("bias", "reference"), ("score_mod", "reference")],
+)
+def test_bad_numbers_that_no_query_sees_reach_no_output_or_gradient(hiding, implementation):
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def run(inputs):
+        y = jaxseq.dot_product_attention(*inputs, **HIDING[hiding], implementation=implementation)
+        return score(y), y
+
+    clean = [normal(0, 1, 4, 2, 3), normal(1, 1, 7, 1, 3), normal(2, 1, 7, 1, 3)]
+    for spoilt in (1, 2):
+        inputs = [x.copy() for x in clean]
+        inputs[spoilt][0, 4:, 0, 1] = BAD
+        assert_close(run(inputs), run(clean))
+
+
+@pytest.mark.parametrize("implementation", ["narrow", "reference", "onnx"])
+def test_bad_numbers_reach_exactly_the_queries_that_see_them(implementation):
+    def attend(*inputs, implementation="auto"):
+        return jaxseq.dot_product_attention(*inputs, window=(1, 0), implementation=implementation)
+
+    clean = [normal(0, 1, 9, 1, 3), normal(1, 1, 9, 1, 3), normal(2, 1, 9, 1, 2)]
+    if implementation == "onnx":
+        types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in clean)
+        exported = run_onnx(jaxseq.onnx.export(attend, *types))
+
+    def run(inputs):
+        if implementation == "onnx":
+            return exported(inputs)[0][0]
+        return np.asarray(attend(*inputs, implementation=implementation)[0])
+
+    sees = np.arange(9) % 3 < 2
+    for spoilt in (1, 2):
+        inputs = [x.copy() for x in clean]
+        inputs[spoilt][0, ::3, 0, 1] = BAD
+        assert np.isnan(run(inputs)[sees]).all()
+        assert_close(run(inputs)[~sees], run(clean)[~sees])
+
+
+def test_one_query_reads_nothing_outside_its_window():
+    query, key = normal(0, 1, 1, 1, 3), normal(1, 1, 4, 1, 3)
+    key[0, 1:, 0, 0] = BAD
+    assert_close(jaxseq.dot_product_attention(query, key, key, is_causal=True), key[:, :1])
+
+
+def test_gradients_survive_a_large_shift_of_the_scores():
+    @jax.jit
+    @jax.grad
+    def gradient(value, shift):
+        zeros, bias = jnp.zeros((1, 6, 1, 2)), jnp.full((1, 1, 1, 1), shift)
+        return score(jaxseq.dot_product_attention(zeros, zeros, value, bias=bias))
+
+    value = normal(0, 1, 6, 1, 2)
+    for shift in (3e4, -1e12, float(np.finfo("f").min)):
+        assert_close(gradient(value, shift), gradient(value, 0.0))
+
+
+@pytest.mark.parametrize("implementation", ["narrow", "reference"])
+def test_half_precision_gradients_count_every_term(implementation):
+    def loss(learnt):
+        value, bias, scale = learnt
+        query, key = jnp.ones((300, 2, 2, 1), value.dtype), jnp.zeros_like(value) + signs * 2**-9
+        y = jaxseq.dot_product_attention(
+            query, key, value, bias=bias, scale=scale, implementation=implementation
+        )
+        return y.sum(dtype="float32")
+
+    signs = np.tile(np.array([1, -1], jnp.bfloat16).reshape(1, 2, 1, 1), (300, 1, 1, 1))
+    learnt = signs, jnp.zeros((1, 1, 1, 2), "bfloat16"), jnp.zeros((), "bfloat16")
+    expected = np.full(signs.shape, 2), np.array([[[[600, -600]]]]), np.array(1200 * 2**-9)
+    assert_close(jax.jit(jax.grad(loss))(learnt), expected, 1e-2)
+
+
+@pytest.mark.parametrize("window", [2**31 - 1, (2**70, np.uint64(2**63)), np.uint8(255)])
+def test_a_huge_window_hides_nothing(window):
+    x = normal(0, 1, 5, 1, 2)
+    assert_close(
+        jaxseq.dot_product_attention(x, x, x, window=window)[0], brute_force(*x[[0] * 3], 9, 9)
+    )
+
+
 def test_weights_explain_the_output():
     query, key, value = normal(0, 2, 3, 2, 4), normal(1, 2, 5, 2, 4), normal(2, 2, 5, 2, 4)
     options = {"lengths": [3, 2], "key_lengths": [0, 4], "window": 1, "scale": 0.3}
@@ -167,6 +261,39 @@ def test_encodings_follow_their_formulas():
         jaxseq.rotary_encoding(x, positions, base=100.0),
         np.concatenate([turned.real, turned.imag], 2),
     )
+
+
+def test_angles_are_accurate_at_large_positions():
+    positions, x = np.int32([-70_001, 131_071, 2**24 + 1, 2**31 - 1]), normal(0, 4, 1, 8)
+
+    def rotated(frequencies, rows=4):
+        angles = positions[:, None] * np.float64(frequencies)[None]
+        turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * angles)[:, None]
+        return np.concatenate([turned.real, turned.imag], 2)[:rows]
+
+    frequencies = 1e4 ** -(np.arange(4) / 4)
+    sines = np.sin(positions[:, None] * frequencies[None])
+    assert_close(jaxseq.sinusoidal_encoding(positions, 8)[:, ::2], sines, 2e-6)
+    assert_close(jaxseq.rotary_encoding(x, positions), rotated(frequencies), 2e-6)
+    given = [2.9, 0.3, 1e-3, 1e-7]
+    assert_close(jaxseq.rotary_encoding(x, positions, frequencies=given), rotated(given), 2e-6)
+    traced = jax.jit(lambda given: jaxseq.rotary_encoding(x, positions, frequencies=given))
+    assert_close(traced(np.float32(given))[:2], rotated(np.float32(given), 2))
+    assert "dot_general" not in str(jax.make_jaxpr(jaxseq.rotary_encoding)(x, positions))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"frequencies": [1.0]}, r"`frequencies` must be \[pairs=2\]"),
+        ({"frequencies": [1.0, 0.1], "base": 9.0}, "not both"),
+        ({"base": 0}, "`base` must be a positive"),
+        ({"positions": np.array([2**32])}, "`positions` must fit in int32"),
+    ],
+)
+def test_rotary_encoding_names_what_is_wrong(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxseq.rotary_encoding(normal(0, 1, 1, 4), **{"positions": np.array([3])} | options)
 
 
 def test_rotary_attention_rotates_queries_and_keys():

@@ -1,6 +1,6 @@
 """Scaled dot-product attention on queries, keys and values that are already split into heads."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -13,10 +13,12 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes
 from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
-from jaxseq.core.numerics import cast, compute_dtype
+from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
 from jaxseq.ragged.forms import Form, Sequences
-from jaxseq.ragged.segments import Segments, arange, poison, select_rows
+from jaxseq.ragged.segments import Segments, arange, poison, select_rows, take_rows
 
+_Forms = tuple[Form, Form | None, Form | None]
+_Scale = float | Array | None
 _TOKENS = "heads dim", "key_heads dim", "key_heads value_dim"
 
 
@@ -32,7 +34,7 @@ def dot_product_attention(
     mask: Array | None = None,
     bias: Array | None = None,
     score_mod: ScoreMod | None = None,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     batch_first: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
@@ -96,12 +98,13 @@ def dot_product_attention_weights(
     mask: Array | None = None,
     bias: Array | None = None,
     score_mod: ScoreMod | None = None,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     batch_first: bool = True,
 ) -> Float[Array, "batch heads time key_time"]:
     """Returns the weights of `dot_product_attention`, `[batch, heads, time, key_time]`.
 
-    The inputs are padded arrays or packed sequences, whose shapes give those of the result.
+    It takes that function's arguments. A `Ragged` needs a `max_length`, which gives the size of
+    its axis in the result.
     """
     axes = Axes("dot_product_attention_weights")
     tokens = (*_TOKENS[:2], None)
@@ -138,27 +141,32 @@ class Opened(NamedTuple):
     valid: Array
 
     @classmethod
-    def of(cls, forms: tuple[Form, Form | None, Form | None]) -> "Opened":
+    def of(cls, forms: _Forms) -> "Opened":
         """Opens the result of `as_forms`."""
         query, queries = forms[0].open()
         key, keys = (query, queries) if forms[1] is None else forms[1].open()
         value, values = (key, keys) if forms[2] is None else forms[2].open()
         valid = queries.valid & keys.valid & values.valid & jnp.all(keys.lengths == values.lengths)
+        if value.shape[0] != key.shape[0]:  # Only spare rows are cut off or added.
+            value = take_rows(value, arange(key.shape[0]))
         return cls((query, key, value), queries, keys, valid)
 
 
 def weights_of(heads: Heads, valid: Array) -> Array:
     """All the weights, padded to the static bounds on the lengths."""
-    query, key, _, pattern = heads
-    if None in pattern.bounds:
-        raise ValueError("Attention weights are padded, so pad a Ragged first, with `to_padded`.")
-    weights, _ = dense_weights(query, key, pattern, arange(heads.batch), pattern.bounds)
-    return poison(weights.astype(query.dtype), valid)
+    queries, keys = heads.pattern.bounds
+    if queries is None or keys is None:
+        raise ValueError(
+            "Attention weights are padded, so a Ragged needs a bound on its lengths. "
+            "Give it one with `with_max_length`, or pad it with `to_padded`."
+        )
+    weights = dense_weights(heads, arange(heads.batch), (queries, keys))
+    return poison(weights.astype(heads.query.dtype), valid)
 
 
 @compiled("implementation")
 def _attend(
-    forms: Any, masking: Masking, noise: Noise, scale: Any, implementation: Any
+    forms: _Forms, masking: Masking, noise: Noise, scale: _Scale, implementation: Implementation
 ) -> Sequences:
     opened = Opened.of(forms)
     y = attend(_heads(opened, masking, noise, scale), implementation)
@@ -166,14 +174,15 @@ def _attend(
 
 
 @compiled()
-def _weights(forms: Any, masking: Masking, scale: Any) -> Array:
+def _weights(forms: _Forms, masking: Masking, scale: _Scale) -> Array:
     opened = Opened.of(forms)
     return weights_of(_heads(opened, masking, Noise(), scale), opened.valid)
 
 
-def _heads(opened: Opened, masking: Masking, noise: Noise, scale: Any) -> Heads:
+def _heads(opened: Opened, masking: Masking, noise: Noise, scale: _Scale) -> Heads:
     query, key, value = cast(opened.rows, compute_dtype(None, opened.rows))
     scale = query.shape[2] ** -0.5 if scale is None else scale
-    scaled = select_rows(opened.queries.live, query) * scale  # The scale may be learnt.
+    # A learnt scale's gradient is a sum over the rows: in float32, and without the spare ones.
+    scaled = select_rows(opened.queries.live, query).astype(accumulation_dtype(query.dtype)) * scale
     pattern = masking.pattern(opened.queries, opened.keys, noise)
     return Heads(scaled.astype(query.dtype), key, value, pattern)

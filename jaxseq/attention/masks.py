@@ -1,4 +1,4 @@
-"""The door of every attention: checks what the caller says that each query may see."""
+"""Checks the inputs of an attention, and the options that say what each query sees."""
 
 import dataclasses
 from typing import Any, TypeAlias, TypedDict
@@ -38,17 +38,19 @@ class MaskOptions(TypedDict, total=False):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Masking:
-    """Checked `MaskOptions`, and the static bounds on the query and key lengths."""
+    """The checked options of `as_masking`, and the static bounds on the query and key lengths."""
 
     mask: Array | None
     bias: Array | None
     window: tuple[int | None, int | None] = dataclasses.field(metadata={"static": True})
-    bounds: tuple[Any, Any] = dataclasses.field(metadata={"static": True})
+    bounds: tuple[int | None, int | None] = dataclasses.field(metadata={"static": True})
     fill: tuple[float, float] = dataclasses.field(metadata={"static": True})
     score_mod: TracedScoreMod | None = None
 
-    def pattern(self, queries: Segments, keys: Any, noise: Noise, offsets: Any = None) -> Pattern:
-        """`keys` is anything with `starts` and `lengths`."""
+    def pattern(
+        self, queries: Segments, keys: Segments | Spans, noise: Noise, offsets: Array | None = None
+    ) -> Pattern:
+        """Joins these options to the sequences. `offsets` counts the keys already in a cache."""
         spans = Spans(queries.starts, queries.lengths), Spans(keys.starts, keys.lengths)
         options = self.mask, self.bias, noise, self.window, self.bounds, self.fill
         score_mod = None if self.score_mod is None else self.score_mod.prepare()
@@ -68,14 +70,16 @@ def as_masking(
     bias: Array | None = None,
     score_mod: ScoreMod | None = None,
 ) -> Masking:
-    """Checks `MaskOptions`, whose names have `prefix` for the caller. Cached keys are `None`."""
+    """Checks the options that `dot_product_attention` describes, and traces `score_mod`.
+
+    The caller knows them by names that start with `prefix`. `keys` is `None` for a cache.
+    """
     if not isinstance(is_causal, bool):
         raise TypeError(f"{axes.caller}: `is_causal` must be True or False, got {is_causal!r}.")
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"{axes.caller}: `window` must be a number or a pair, got {window}.")
-    for side in sides:
-        check_sizes(axes.caller, minimum=0, window=0 if side is None else side)
+    before, after = (_reach(axes.caller, side) for side in sides)
     bounds = queries.max_length, None if keys is None else keys.max_length
     for name, dense, kind in (("mask", mask, jnp.bool_), ("bias", bias, jnp.floating)):
         if dense is None:
@@ -89,7 +93,7 @@ def as_masking(
     if score_mod is not None:
         dtype = max(queries.dtype, (keys or queries).dtype, key=lambda dtype: dtype.itemsize)
         traced = TracedScoreMod.of(axes.caller, score_mod, dtype, (queries, keys))
-    return Masking(mask, bias, (sides[0], 0 if is_causal else sides[1]), bounds, fill, traced)
+    return Masking(mask, bias, (before, 0 if is_causal else after), bounds, fill, traced)
 
 
 def as_forms(
@@ -106,7 +110,9 @@ def as_forms(
     """
     query, key, value = inputs
 
-    def check(names: tuple[str, str], x: Sequences, lengths: Any, token: str, time: str) -> Form:
+    def check(
+        names: tuple[str, str], x: Sequences, lengths: Lengths | None, token: str, time: str
+    ) -> Form:
         return as_form(axes, names, x, lengths, token=token, batch_first=batch_first, time=time)
 
     queries = check(("query", "lengths"), query, lengths, tokens[0], "time")
@@ -127,7 +133,15 @@ def as_forms(
     return queries, None if shared else keys, None if value is key else values
 
 
-def _check_dense(caller: str, name: str, dense: Any, kind: Any, full: dict[str, Any]) -> None:
+def _reach(caller: str, side: int | None) -> int | None:
+    """One side of a window. One that no sequence could fill is none, and so cannot overflow."""
+    if side is None or jax.export.is_symbolic_dim(side):
+        return side
+    check_sizes(caller, minimum=0, window=side)
+    return None if int(side) >= 2**30 else int(side)
+
+
+def _check_dense(caller: str, name: str, dense: Array, kind: type, full: dict[str, Any]) -> None:
     shape = getattr(dense, "shape", ())
     shared = {axis: 1 for axis, size in zip(full, shape, strict=False) if size == 1}
     sizes = full | shared if len(shape) == len(full) else full

@@ -1,17 +1,18 @@
-"""Which keys each query sees, spelled out for one tile of the score matrix at a time.
+"""The inputs of attention, and what each query sees in one tile of the score matrix.
 
 A tile never spans sequences. Slots past a sequence's end repeat its last row, so that nothing
 from padding or from a neighbour ever enters a product.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxseq.attention.score_mod import TracedScoreMod
+from jaxseq.core.checks import is_traced
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.ragged.segments import arange, peek_rows, take_rows
@@ -40,11 +41,23 @@ class Pattern:
         default=(None, None), metadata={"static": True}
     )
     """How far before and after its own position a query sees. `None` means all the way."""
-    bounds: tuple[Any, Any] = dataclasses.field(default=(None, None), metadata={"static": True})
+    bounds: tuple[int | None, int | None] = dataclasses.field(
+        default=(None, None), metadata={"static": True}
+    )
     """Static bounds on the query and key lengths, where they are known."""
     fill: tuple[float, float] = dataclasses.field(default=(1, 1), metadata={"static": True})
     """A guess at the share of the query and key rows that hold a token, for tuning."""
     score_mod: TracedScoreMod | None = None
+
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a query may not see some key of its own sequence."""
+        return self.has_gaps or self.window != (None, None)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the keys that a query sees may not be consecutive."""
+        return not (self.mask is None and self.bias is None and self.score_mod is None)
 
 
 class Heads(NamedTuple):
@@ -64,13 +77,14 @@ class Heads(NamedTuple):
         return (*self.query.shape[:2], self.value.shape[2])
 
     @property
-    def sizes(self) -> tuple[Any, Any]:
-        """Bounds on the query and key lengths, if only the sizes of their buffers."""
+    def sizes(self) -> tuple[int, int]:
+        """Bounds on the query and key lengths: the pattern's, or else the sizes of the buffers."""
+
+        def size(bound: int | None, rows: int) -> int:
+            return rows if bound is None else bound if is_traced(bound, rows) else min(bound, rows)
+
         queries, keys = self.pattern.bounds
-        return (
-            self.query.shape[0] if queries is None else queries,
-            self.key.shape[0] if keys is None else keys,
-        )
+        return size(queries, self.query.shape[0]), size(keys, self.key.shape[0])
 
 
 class Strip(NamedTuple):
@@ -81,9 +95,15 @@ class Strip(NamedTuple):
     rows: Int[Array, "tiles size"]
 
     @classmethod
-    def of(cls, spans: Spans, ids: Array, first: Array, size: int) -> "Strip":
-        """`size` tokens from position `first` of the sequences `ids`, which may be out of range."""
-        starts, lengths = (take_rows(array, ids)[:, None] for array in spans)
+    def of(
+        cls, spans: Spans, ids: Array, first: Array, size: int, end: Array | None = None
+    ) -> "Strip":
+        """`size` tokens from position `first` of the sequences `ids`, which may be out of range.
+
+        Each sequence is cut short at `end`, if that is given.
+        """
+        starts = take_rows(spans.starts, ids)[:, None]
+        lengths = (take_rows(spans.lengths, ids) if end is None else end)[:, None]
         positions = first[:, None] + arange(size)[None, :]
         return cls(positions, positions < lengths, starts + jnp.minimum(positions, lengths - 1))
 
@@ -107,19 +127,26 @@ class Tile(NamedTuple):
     keys: Strip
     heads: int
 
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a query may not see some key of its tile, which starts and ends by the window."""
+        alone = self.queries.rows.shape[1] == 1
+        return self.pattern.has_gaps if alone else self.pattern.hides_keys
+
     def logits(self, scores: Array, seen: Array | None = None) -> Array:
         """Applies `score_mod`, the bias and the masks. A hidden key gets minus infinity.
 
-        To differentiate this in reverse, pass the result of `seen`.
+        To differentiate a `score_mod` in reverse, pass the result of `seen`. Slots past the last
+        query keep finite logits, since hiding their keys too would stop `exp` from vectorising.
         """
-        live, visible = self.queries.live[:, None, :, None], self.visible()
+        live, visible = self.queries.live[:, None, :, None], self._unmasked()
         if self.pattern.score_mod is not None:
-            finite = jnp.isfinite(scores)
-            modified = self.modify(self.pattern.score_mod, jnp.where(finite, scores, 0), seen)
+            # Adding minus infinity must hide a NaN score too, so it is given a stand-in.
+            modified = self.modify(self.pattern.score_mod, finite_part(scores), seen)
             visible &= modified != -jnp.inf if seen is None else seen
-            scores = jnp.where(live, jnp.where(finite, modified, jnp.nan), 0)
-        if self.pattern.bias is not None:
-            bias = self._pick(self.pattern.bias).astype(scores.dtype)
+            scores = jnp.where(live, jnp.where(jnp.isfinite(scores), modified, jnp.nan), 0)
+        if (bias := self.pattern.bias) is not None:
+            bias = self._pick(bias, scores.dtype)
             scores += jnp.where(live, bias, 0)
             visible &= bias != -jnp.inf
         return jnp.where(visible, scores, -jnp.inf)
@@ -129,38 +156,47 @@ class Tile(NamedTuple):
         return self.queries.live[:, None, :, None] & (logits != -jnp.inf)
 
     def modify(self, score_mod: TracedScoreMod, scores: Array, seen: Array | None) -> Array:
-        _, _, at, to = self._coordinates()
-        first = at[:, 0, 0, 0]
-        if self.pattern.offsets is not None:
-            first += take_rows(self.pattern.offsets, self.ids)
-        return score_mod(scores, first, to[:, 0, 0, 0], seen)
-
-    def visible(self) -> Bool[Array, "#tiles #heads #queries keys"]:
-        """Slots past the last query see keys too: masking them stops `exp` from vectorising."""
-        _, _, at, to = self._coordinates()
-        visible = self.keys.live[:, None, None, :]
-        if self.pattern.offsets is not None:
-            at += take_rows(self.pattern.offsets, self.ids)[:, None, None, None]
-        before, after = self.pattern.window
-        if before is not None:
-            visible &= to >= at - before
-        if after is not None:
-            visible &= to <= at + after
-        return visible if self.pattern.mask is None else visible & self._pick(self.pattern.mask)
+        """Applies `score_mod` alone. Only the scores that are `seen` get gradients."""
+        return score_mod(scores, self._query_positions()[:, 0], self.keys.positions[:, 0], seen)
 
     def drop(self, weights: Array) -> Array:
         """Applies this tile's share of attention dropout."""
         return self.pattern.noise.at(*self._coordinates()).drop(weights)
 
-    def locate(self, dense: Array) -> tuple[Array, ...]:
+    def add_to(self, dense: Array, values: Float[Array, "tiles heads queries keys"]) -> Array:
+        """Adds to this tile's part of an array that is shaped like a bias."""
+        shared = [axis for axis in (1, 2, 3) if dense.shape[axis] == 1]
+        values = values.sum(shared, keepdims=True)
+        index = tuple(jnp.broadcast_to(at, values.shape) for at in self._locate(dense))
+        return dense.at[index].add(values, mode="drop", wrap_negative_indices=False)
+
+    def _unmasked(self) -> Bool[Array, "#tiles #heads #queries keys"]:
+        visible = self.keys.live[:, None, None, :]
+        query = self._query_positions()[:, None, :, None]
+        key = self.keys.positions[:, None, None, :]
+        before, after = self.pattern.window
+        if before is not None:
+            visible &= key >= query - before
+        if after is not None:
+            visible &= key <= query + after
+        mask = self.pattern.mask
+        return visible if mask is None else visible & self._pick(mask, mask.dtype)
+
+    def _query_positions(self) -> Int[Array, "tiles queries"]:
+        """They count the keys that were cached before the first query."""
+        offsets, positions = self.pattern.offsets, self.queries.positions
+        return positions if offsets is None else positions + take_rows(offsets, self.ids)[:, None]
+
+    def _locate(self, dense: Array) -> tuple[Array, ...]:
         """Where this tile lies in a mask or bias, whose axes of size 1 are shared."""
         pairs = zip(self._coordinates(), dense.shape, strict=True)
         return tuple(jnp.zeros((1,) * 4, jnp.int32) if size == 1 else at for at, size in pairs)
 
-    def _pick(self, dense: Array) -> Array:
+    def _pick(self, dense: Array, dtype: jnp.dtype) -> Array:
         if 0 in dense.shape:
-            return jnp.zeros((1,) * 4, dense.dtype)
-        return dense.at[self.locate(dense)].get(mode="clip", wrap_negative_indices=False)
+            return jnp.zeros((1,) * 4, dtype)
+        picked = dense.at[self._locate(dense)].get(mode="clip", wrap_negative_indices=False)
+        return picked.astype(dtype)
 
     def _coordinates(self) -> tuple[Array, Array, Array, Array]:
         return (
@@ -169,6 +205,19 @@ class Tile(NamedTuple):
             self.queries.positions[:, None, :, None],
             self.keys.positions[:, None, None, :],
         )
+
+
+def finite_part(x: Array) -> Array:
+    """`x` with zero in place of NaN and infinity."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def nan_unless_finite(key: Array, value: Array) -> Array:
+    """`key` with NaN in each head in which it or `value` has a NaN or an infinity."""
+    good = jnp.isfinite(value)
+    if key.shape != value.shape:  # Otherwise one NaN in the same place is cheaper, and as good.
+        good = good.all(3, keepdims=True)
+    return jnp.where(good & jnp.isfinite(key), key, jnp.nan)
 
 
 def against_keys(per_query: Array, per_key: Array) -> Array:
