@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from jaxseq import data, lod, parallel
 from jaxseq.attention.cache import KVCache, init_attention_cache
 from jaxseq.attention.dot_product import dot_product_attention, dot_product_attention_weights
-from jaxseq.attention.masks import MaskOptions
+from jaxseq.attention.masks import ScoreMod
 from jaxseq.attention.multi_head import apply_attention, attention_weights, step_attention
 from jaxseq.attention.positions import rotary_encoding, sinusoidal_encoding
-from jaxseq.attention.projections import AttentionParams, HeadOptions, init_attention
+from jaxseq.attention.projections import AttentionParams, init_attention
 from jaxseq.core.checks import LengthError, checked
 from jaxseq.decoding.beam import beam_search
 from jaxseq.decoding.sampling import greedy_decode, sample_decode
@@ -48,18 +48,16 @@ from jaxseq.recurrent.layers import RecurrentParams, apply_recurrent, init_gru, 
 from jaxseq.recurrent.scan import scan_sequences
 from jaxseq.structured.crf import CRFParams, crf_decode, crf_log_likelihood, init_crf
 from jaxseq.structured.ctc import ctc_greedy_decode, ctc_loss
-from jaxseq.transformer.params import (
-    LayerOptions,
-    LayerParams,
-    StackParams,
-    TransformerParams,
+from jaxseq.transformer.init import (
     init_decoder,
     init_decoder_layer,
     init_encoder,
     init_encoder_layer,
     init_transformer,
 )
-from jaxseq.transformer.stacks import RunOptions, apply_decoder, apply_encoder, apply_transformer
+from jaxseq.transformer.mlp import MLPParams
+from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
+from jaxseq.transformer.stacks import apply_decoder, apply_encoder, apply_transformer
 from jaxseq.transformer.stepping import (
     TransformerCache,
     init_decoder_cache,
@@ -76,19 +74,17 @@ __all__ = [
     "CRFParams",
     "CellOptions",
     "GRUParams",
-    "HeadOptions",
     "KVCache",
     "LSTMParams",
     "LSTMState",
-    "LayerOptions",
     "LayerParams",
     "LengthError",
-    "MaskOptions",
+    "MLPParams",
     "PackedSequence",
     "RNNParams",
     "Ragged",
     "RecurrentParams",
-    "RunOptions",
+    "ScoreMod",
     "StackParams",
     "TransformerCache",
     "TransformerParams",

@@ -1,5 +1,7 @@
 """The NNX and Linen modules against the pure functions, and inside Flax's own machinery."""
 
+import re
+
 import flax
 import jax
 import jax.numpy as jnp
@@ -35,11 +37,10 @@ CELLS = {"RNNCell": jaxseq.rnn_cell, "LSTMCell": jaxseq.lstm_cell, "GRUCell": ja
 
 
 def as_variables(module):
+    """Linen joins an index to the name before it."""
     leaves = jax.tree.leaves_with_path(module.params)
-    if isinstance(module.params, jaxseq.RecurrentParams):
-        named = {(f"layers_{i.idx}_{j.idx}", key.name): x for (_, i, j, key), x in leaves}
-        return {"params": flax.traverse_util.unflatten_dict(named)}
-    return {"params": {jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in leaves}}
+    named = {re.sub(r"\[(\d+)\]", r"_\1", jax.tree_util.keystr(p))[1:]: x for p, x in leaves}
+    return {"params": flax.traverse_util.unflatten_dict(named, ".")}
 
 
 def build(name, **extra):
@@ -53,7 +54,7 @@ def differ(first, second):
 
 
 def test_every_module_is_tested_in_both_apis():
-    assert set(jaxseq.nn.__all__) == set(jaxseq.linen.__all__) == {*MODULES, *CELLS, "CRF"}
+    assert set(jaxseq.nn.__all__) == set(jaxseq.linen.__all__) == {*MODULES, *CELLS, "CRF", "MLP"}
 
 
 @pytest.mark.quick

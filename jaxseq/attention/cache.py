@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxseq.attention.projections import AttentionParams
 from jaxseq.attention.tiles import Spans
 from jaxseq.core.checks import Axes, check_sizes, check_type, invalidate, require
-from jaxseq.core.numerics import compute_dtype
+from jaxseq.core.parts import parts_dtype
 from jaxseq.ragged.segments import Segments, arange, merge_axes, put_rows
 
 
@@ -78,7 +78,7 @@ def init_attention_cache(
     check_type("init_attention_cache", "params", params, AttentionParams)
     check_sizes("init_attention_cache", minimum=0, batch=batch, max_length=max_length)
     shape = batch, max_length, params.num_key_heads, params.head_features
-    keys, values = (jnp.zeros(shape, compute_dtype(dtype, params)) for _ in range(2))
+    keys, values = (jnp.zeros(shape, parts_dtype(dtype, params)) for _ in range(2))
     return KVCache(keys, values, jnp.zeros(batch, jnp.int32))
 
 

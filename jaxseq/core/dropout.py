@@ -50,8 +50,11 @@ class Noise:
         keep = self.seed >= jnp.uint32(self.rate * 2**32)
         return jnp.where(keep, x * (1 / (1 - self.rate)), 0)
 
-    def drop_rows(self, x: Array, rows: Array) -> Array:
-        """Drops entries of `x` `[rows, features]`, whose rows have the numbers `rows`."""
+    def drop_rows(self, x: Array, rows: Array | None = None) -> Array:
+        """Drops entries of `x` `[rows, features]`. `rows` numbers them, from 0 by default."""
+        if self.seed is None:
+            return x
+        rows = jnp.arange(x.shape[0]) if rows is None else rows
         return self.at(rows[:, None], jnp.arange(x.shape[1])[None, :]).drop(x)
 
 

@@ -1,5 +1,6 @@
 """Arithmetic that layers share, and the precision it runs in."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeVar
@@ -19,13 +20,15 @@ T = TypeVar("T")
 
 def accumulation_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The dtype of sums, recurrent state and softmax: never narrower than float32."""
-    return jnp.promote_types(dtype, jnp.float32)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, jnp.float32)
 
 
 def compute_dtype(dtype: DTypeLike | None, *trees: Any) -> jnp.dtype:
     """`dtype` if given, otherwise the common dtype of the inputs and weights, as in Flax."""
     if dtype is None:
-        return jnp.result_type(*jax.tree.leaves(trees))
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(*jax.tree.leaves(trees))
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"`dtype` must be floating-point, got {jnp.dtype(dtype)}.")
     return jax.dtypes.canonicalize_dtype(dtype)
@@ -76,6 +79,20 @@ def symmetric_uniform(bound: float) -> Initializer:
         return jax.random.uniform(key, shape, dtype, -bound, bound)
 
     return init
+
+
+def unbox(drawn: Any) -> Array:
+    """The array that an initializer drew. A partitioned one returns it in a box with metadata."""
+    # NNX's boxes hold it as `raw_value`, and Linen's are pytrees with a single leaf.
+    (array,) = jax.tree.leaves(getattr(drawn, "raw_value", drawn))
+    return array
+
+
+def rebox(drawn: Any, array: Array) -> Any:
+    """Puts `array` in the box of `drawn`, if that has one."""
+    if hasattr(drawn, "raw_value"):
+        return dataclasses.replace(drawn, raw_value=array)
+    return jax.tree.map(lambda _: array, drawn)
 
 
 def add_trees(first: T, second: T) -> T:

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxseq.attention.projections import AttentionParams, Linear
+from jaxseq.attention.projections import AttentionParams
+from jaxseq.core.parts import Linear, Norm
 from jaxseq.recurrent.cells import CellParams, GRUParams
 from jaxseq.recurrent.layers import RecurrentParams
-from jaxseq.transformer.params import LayerParams, Norm, StackParams, TransformerParams
+from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 
 State = dict[str, np.ndarray]
 
@@ -69,7 +70,7 @@ def _parts(params: Any) -> Iterator[tuple[Any, str]]:
                 "norm2": params.cross_attention_norm,
             }
         last = "norm3" if "norm2" in named else "norm2"
-        named |= {"linear1": params.expand, "linear2": params.contract, last: params.mlp_norm}
+        named |= {"linear1": params.mlp.up, "linear2": params.mlp.down, last: params.mlp_norm}
     elif isinstance(params, StackParams):
         named = {f"layers.{i}": layer for i, layer in enumerate(params.layers)} | {
             "norm": params.norm

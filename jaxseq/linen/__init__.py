@@ -2,6 +2,7 @@
 
 from jaxseq.linen.attention import MultiHeadAttention
 from jaxseq.linen.crf import CRF
+from jaxseq.linen.mlp import MLP
 from jaxseq.linen.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from jaxseq.linen.transformer import (
     Transformer,
@@ -15,6 +16,7 @@ __all__ = [
     "CRF",
     "GRU",
     "LSTM",
+    "MLP",
     "RNN",
     "GRUCell",
     "LSTMCell",

@@ -1,66 +1,64 @@
 """Multi-head attention."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import field
+from functools import partial
 
-import jax
 from flax import linen
 
-from jaxseq.attention import multi_head
-from jaxseq.attention.cache import KVCache, init_attention_cache
-from jaxseq.attention.projections import init_attention
-from jaxseq.core.checks import Lengths
-from jaxseq.linen.base import Layer, layout, width
-from jaxseq.ragged.forms import Sequences
+from jaxseq.attention.methods import AttentionMethods
+from jaxseq.attention.projections import AttentionParams, attention_layout
+from jaxseq.core.backends import Implementation
+from jaxseq.core.options import options_for
+from jaxseq.linen.parts import Call, Composite
 
 
-class Headed(Layer):
-    """A module with `HeadOptions`."""
+class Attending(Composite):
+    """A module with attention. See `init_attention` for the options."""
 
     num_heads: int
     num_key_heads: int | None = None
     head_features: int | None = None
     rotary_base: float | None = None
-
-    @linen.nowrap
-    def _stored(self) -> Any:
-        """The weights that exist already, for a method with no input to infer widths from."""
-        # Any width that splits into heads gives the same tree.
-        return self._read(*layout(type(self)._init, in_features=self.num_heads, **self._options()))
+    rotary_frequencies: Sequence[float] | None = field(default=None, kw_only=True)
+    attention_scale: float | None = field(default=None, kw_only=True)
+    batch_first: bool = field(default=True, kw_only=True)
+    implementation: Implementation = field(default="auto", kw_only=True)
 
 
-class MultiHeadAttention(Headed):
-    """Self- or cross-attention, from queries `[features]` to outputs of that width."""
+class MultiHeadAttention(Attending, AttentionMethods, kw_only=True):
+    """Self- or cross-attention, from queries `[features]` to outputs of that width.
 
-    _init = init_attention
+    Attributes:
+        query: A token-wise module to use in place of the `Dense` layer of that name. So are `key`,
+            `value` and `output`.
+    """
+
+    query: linen.Module | None = None
+    key: linen.Module | None = None
+    value: linen.Module | None = None
+    output: linen.Module | None = None
+
+    # Linen sees only the methods that a module itself defines.
+    __call__ = AttentionMethods.__call__
 
     @linen.compact
-    def __call__(
-        self,
-        query: Sequences,
-        key: Sequences | None = None,
-        value: Sequences | None = None,
-        **options: Any,
-    ) -> Sequences:
-        """Returns outputs in the form of `query`. See `apply_attention`."""
-        keys = width(query if key is None else key)
-        values = keys if value is None else width(value)
-        params = self._params(in_features=width(query), key_features=keys, value_features=values)
-        return multi_head.apply_attention(params, query, key, value, **self._mode(**options))
+    def _parts(self, call: Call) -> AttentionParams:
+        keys, values = [*call.other_widths, None, None][:2]
+        if len(call.other_widths) < 2:  # A method that takes no values, or no keys.
+            keys, values = keys or self._input_width("key"), self._input_width("value")
+        options = options_for(attention_layout, vars(self))
+        layout = attention_layout(
+            type(self).__name__,
+            call.features,
+            self.num_heads,
+            key_features=keys,
+            value_features=values,
+            **options,
+        )
+        return layout.assemble(partial(self._projection, call), self._dropout(call))
 
-    def attention_weights(
-        self, query: Sequences, key: Sequences | None = None, **options: Any
-    ) -> jax.Array:
-        """Returns `[batch, heads, time, key_time]`. See `jaxseq.attention_weights`."""
-        options["batch_first"] = self.batch_first
-        return multi_head.attention_weights(self._stored(), query, key, **options)
-
-    def init_cache(self, batch: int, max_length: int) -> KVCache:
-        """Returns room for `[batch, max_length]` tokens."""
-        return init_attention_cache(self._stored(), batch, max_length, dtype=self.dtype)
-
-    def step(
-        self, cache: KVCache, x: Sequences, lengths: Lengths | None = None, **options: Any
-    ) -> tuple[KVCache, Sequences]:
-        """Continues causal self-attention, without dropout. See `step_attention`."""
-        options |= self._settings()
-        return multi_head.step_attention(self._stored(), cache, x, lengths, **options)
+    @linen.nowrap
+    def _input_width(self, name: str) -> int | None:
+        kernel = linen.meta.unbox(self.get_variable("params", name, {})).get("kernel")
+        return None if kernel is None else kernel.shape[0]

@@ -2,6 +2,7 @@
 
 from jaxseq.nn.attention import MultiHeadAttention
 from jaxseq.nn.crf import CRF
+from jaxseq.nn.mlp import MLP
 from jaxseq.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from jaxseq.nn.transformer import (
     Transformer,
@@ -15,6 +16,7 @@ __all__ = [
     "CRF",
     "GRU",
     "LSTM",
+    "MLP",
     "RNN",
     "GRUCell",
     "LSTMCell",

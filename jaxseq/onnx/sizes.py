@@ -26,13 +26,11 @@ class OnnxExporter:
         return jax.export.symbolic_shape(name, scope=self._scope)[0]
 
     def run(self, kernel: Any, inputs: Any) -> Any:
-        from jaxseq.onnx.backends import attention, recurrence, tokenwise
+        from jaxseq.onnx.backends import attention, recurrence
 
         if type(kernel).__name__ == "Recurrence":
             return recurrence._recur(kernel, inputs)
-        if type(kernel).__name__ == "Attention":
-            return attention._attend(inputs)
-        return tokenwise._map(kernel, inputs)
+        return attention._attend(inputs)
 
 
 def size_of(value: jax.Array) -> Any:

@@ -1,31 +1,32 @@
-"""The arithmetic of Transformer layers, on flat rows.
+"""The arithmetic of Transformer layers, on flat rows and over parts of any kind.
 
-All the token-wise work between one attention and the next is a single `map_tokens`, so a chunk of
-rows goes through projection, residual, norm and MLP while it is in cache.
+All the token-wise work from one attention to the next is a single `map_rows`, also across layers.
+A chunk of rows then goes through projection, residual, norm and MLP while it is in cache.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
-import jax
-from jax import lax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxseq.attention.cache import KVCache, MemoryCache
-from jaxseq.attention.kernel import attend
 from jaxseq.attention.masks import Masking
-from jaxseq.attention.multi_head import attend_with_cache, positions_of, project_keys
-from jaxseq.attention.tiles import Heads, Spans
-from jaxseq.core.backends import Implementation, exporter
+from jaxseq.attention.multi_head import attend_with_cache, positions_of, without_unseen
+from jaxseq.attention.projections import AttentionParams
+from jaxseq.attention.tiles import Spans
+from jaxseq.core.backends import Implementation
+from jaxseq.core.checks import check_type
 from jaxseq.core.dropout import Noise
-from jaxseq.core.loops import vary_like
-from jaxseq.core.numerics import stack_trees
-from jaxseq.ragged.segments import Segments, arange
-from jaxseq.ragged.tokenwise import Stage, map_tokens
-from jaxseq.transformer.params import LayerParams, Norm, StackParams
+from jaxseq.core.parts import Swapped, TokenWise
+from jaxseq.ragged.array import Ragged, unchecked
+from jaxseq.ragged.mapping import map_rows
+from jaxseq.ragged.segments import Segments
+from jaxseq.transformer.mlp import MLPParams
+from jaxseq.transformer.params import LayerParams, StackParams
 
-_UNROLLED_LAYERS = 2
-"""Deeper stacks are scanned, which keeps compile time flat at the price of copying the weights."""
+T = TypeVar("T")
 
 
 class LayerCache(NamedTuple):
@@ -36,157 +37,155 @@ class LayerCache(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What all the layers of a stack share."""
+    """What all the layers of a stack share in one call."""
 
+    caller: str
     segments: Segments
-    masking: Masking
-    memory_masking: Masking | None
+    dtype: jnp.dtype
     implementation: Implementation
+    masking: Masking
+    memory_masking: Masking | None = None
+    memory: tuple[Array, Segments] | None = None
+
+    def map(self, fn: Callable[..., T], rows: Sequence[Array], segments: Segments) -> T:
+        return map_rows(
+            fn, rows, segments.total, caller=self.caller, implementation=self.implementation
+        )
+
+
+class _Stream(NamedTuple):
+    """The residual stream, as `finish(*rows)`. That token-wise work has not been done yet."""
+
+    rows: tuple[Array, ...]
+    finish: Callable[..., Array] | None = None
+
+    def at(self, *rows: Array) -> Array:
+        return rows[0] if self.finish is None else self.finish(*rows)
+
+    def then(self, fn: Callable[[Array], Array]) -> "_Stream":
+        return _Stream(self.rows, lambda *rows: fn(self.at(*rows)))
+
+    def run(self, context: Context) -> Array:
+        stored = self.then(lambda x: x.astype(context.dtype))
+        return context.map(stored.at, self.rows, context.segments)
 
 
 def run_stack(
-    params: StackParams,
-    x: Array,
-    memory: tuple[Array, Segments] | None,
-    context: Context,
-    noise: Noise,
-) -> Array:
-    """Runs every layer on whole sequences."""
-
-    def run(x: Array, numbered: tuple[Any, LayerParams]) -> tuple[Array, None]:
-        depth, layer = numbered
-        seen = None if memory is None else remember(layer, *memory, context.implementation)
-        return _run_layer(layer, x, None, seen, context, noise.at(depth))[1], None
-
-    layers = params.layers
-    x = x.astype(layers[0].expand.kernel.dtype)
-    if len(layers) > _UNROLLED_LAYERS and _alike(layers) and exporter.value is None:
-        x = vary_like(x, (params, memory, context[:3], noise))
-        x, _ = lax.scan(run, x, (arange(len(layers)), stack_trees(layers)))
-    else:
-        for numbered in enumerate(layers):
-            x, _ = run(x, numbered)
-    return _finish(params.norm, x, context)
-
-
-def step_stack(
-    params: StackParams, caches: tuple[LayerCache, ...], x: Array, context: Context
+    stack: StackParams, x: Array, context: Context, caches: Sequence[LayerCache] | None = None
 ) -> tuple[tuple[LayerCache, ...], Array]:
-    """Runs every layer on the tokens that follow those in its cache."""
-    x = x.astype(params.layers[0].expand.kernel.dtype)
-    extended = []
-    for layer, (own, memory) in zip(params.layers, caches, strict=True):
-        own, x = _run_layer(layer, x, own, memory, context, Noise())
-        extended.append(LayerCache(own, memory))
-    return tuple(extended), _finish(params.norm, x, context)
+    """Runs every layer: on whole sequences, or on the tokens that follow those in its cache."""
+    stream, extended = _Stream((x.astype(context.dtype),)), []
+    for depth, layer in enumerate(stack.layers):
+        if isinstance(layer, Swapped):
+            y = _call_on_sequences(layer, stream.run(context), context, context.memory is not None)
+            stream = _Stream((y,))
+            continue
+        # An encoder's dropout and its decoder's may share a seed, so they get different sites.
+        site = 2 * depth + (layer.cross_attention is not None)
+        own, memory = (None, None) if caches is None else caches[depth]
+        own, stream = _Layer(layer, context, site).run(stream, own, memory)
+        extended += [] if own is None else [LayerCache(own, memory)]
+    return tuple(extended), (stream if stack.norm is None else stream.then(stack.norm)).run(context)
 
 
-def remember(
-    layer: LayerParams, memory: Array, segments: Segments, implementation: Implementation
-) -> MemoryCache:
-    """Projects the memory for a decoder layer's cross-attention."""
-    rows = segments.positions, memory
-    keys, values = map_tokens(
-        project_keys, layer.cross_attention, rows, segments.total, implementation
-    )
+def project_memory(attention: AttentionParams, context: Context) -> MemoryCache:
+    """The keys and values of a decoder layer's cross-attention."""
+    assert context.memory is not None and context.memory_masking is not None
+    memory, segments = context.memory
+
+    def project(memory: Array, positions: Array) -> tuple[Array, Array]:
+        return attention.keys_and_values(memory, memory, positions, context.dtype)
+
+    rows = without_unseen(memory, segments, context.memory_masking), segments.positions
+    keys, values = context.map(project, rows, segments)
     return MemoryCache(keys, values, Spans(segments.starts, segments.lengths), segments.valid)
 
 
-def _run_layer(
-    layer: LayerParams,
-    x: Array,
-    cache: KVCache | None,
-    memory: MemoryCache | None,
-    context: Context,
-    noise: Noise,
-) -> tuple[Any, Array]:
-    segments, masking, memory_masking, implementation = context
-    rows = arange(x.shape[0])
-    positions = positions_of(segments, cache)
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    """One layer during one call."""
 
-    def each_token(fn: Callable[..., Any], *inputs: Array, then: Stage | None = None) -> Any:
-        def on_chunk(params: Any, chunk: Any) -> Any:
-            return fn(_Chunk(*params, *chunk[:2]), *chunk[2:])
+    parts: LayerParams
+    context: Context
+    site: int
 
-        chunks = rows, positions, *inputs
-        return map_tokens(on_chunk, (layer, noise), chunks, segments.total, implementation, then)
-
-    projected = each_token(_Chunk.project, x)
-    cache, attended = attend_with_cache(
-        projected, (segments, segments), masking, noise.at(0), cache, implementation
-    )
-    if memory is None or memory_masking is None:
-        return cache, each_token(_Chunk.finish_encoding, x, attended, then=_leave_layer)
-    x, query = each_token(_Chunk.ask_memory, x, attended)
-    pattern = memory_masking.pattern(segments, memory.spans, noise.at(1))
-    heads = Heads(query.astype(memory.keys.dtype), memory.keys, memory.values, pattern)
-    attended = attend(heads, implementation)
-    return cache, each_token(_Chunk.finish_decoding, x, attended, then=_leave_layer)
-
-
-class _Chunk(NamedTuple):
-    """A layer's token-wise steps, on some of the rows."""
-
-    layer: Any
-    noise: Noise
-    rows: Array
-    positions: Array
-
-    def project(self, x: Array) -> tuple[Array, Array, Array]:
-        attention = self.layer.attention
-        x = _enter(self.layer, self.layer.attention_norm, x)
-        at = self.positions
-        return attention.queries(x, at), attention.keys(x, at), attention.values(x)
-
-    def finish_encoding(self, x: Array, attended: Array) -> Array:
-        return self._mlp(self._add_attention(x, attended))
-
-    def ask_memory(self, x: Array, attended: Array) -> tuple[Array, Array]:
-        y = self._add_attention(x, attended)
-        asking = _enter(self.layer, self.layer.cross_attention_norm, y)
-        return y.astype(x.dtype), self.layer.cross_attention.queries(asking, self.positions)
-
-    def finish_decoding(self, x: Array, attended: Array) -> Array:
-        update = self._drop(3, self.layer.cross_attention.merge(attended))
-        return self._mlp(_leave(self.layer, self.layer.cross_attention_norm, x + update))
-
-    def _add_attention(self, x: Array, attended: Array) -> Array:
-        update = self._drop(2, self.layer.attention.merge(attended))
-        return _leave(self.layer, self.layer.attention_norm, x + update)
+    def run(
+        self, stream: _Stream, cache: KVCache | None, memory: MemoryCache | None
+    ) -> tuple[KVCache | None, _Stream]:
+        parts = self.parts
+        cache, stream = self._attend(stream, parts.attention, parts.attention_norm, cache)
+        if parts.cross_attention is not None and parts.cross_attention_norm is not None:
+            attention, norm = parts.cross_attention, parts.cross_attention_norm
+            if memory is None and isinstance(attention, AttentionParams):
+                memory = project_memory(attention, self.context)
+            _, stream = self._attend(stream, attention, norm, None, memory, crosses=True)
+        return cache, stream.then(self._mlp)
 
     def _mlp(self, x: Array) -> Array:
-        layer = self.layer
-        hidden = self._drop(4, layer.activate(layer.expand.apply(_enter(layer, layer.mlp_norm, x))))
-        return x + self._drop(5, layer.contract.apply(hidden))
+        mlp, norm = self.parts.mlp, self.parts.mlp_norm
+        if isinstance(mlp, MLPParams):
+            mlp = dataclasses.replace(mlp, dropout=self._noise(mlp.dropout, "hidden"))
+        return self._add(norm, x, mlp(self._enter(norm, x)), "mlp")
 
-    def _drop(self, site: int, x: Array) -> Array:
-        return self.noise.at(site).drop_rows(x, self.rows)
+    def _attend(
+        self,
+        stream: _Stream,
+        attention: AttentionParams | Swapped,
+        norm: TokenWise,
+        cache: KVCache | None,
+        memory: MemoryCache | None = None,
+        crosses: bool = False,
+    ) -> tuple[KVCache | None, _Stream]:
+        context, name = self.context, "cross" if crosses else "self"
+        segments, dtype = context.segments, context.dtype
+
+        def project(positions: Array, *rows: Array) -> tuple[Array | None, tuple[Array, ...]]:
+            x = stream.at(*rows)
+            kept, entered = stream.finish and x.astype(dtype), self._enter(norm, x)
+            if isinstance(attention, Swapped):
+                return kept, (entered,)
+            query = attention.queries(entered, positions, dtype)
+            keys = () if crosses else attention.keys_and_values(entered, entered, positions, dtype)
+            return kept, (query, *keys)
+
+        kept, projected = context.map(
+            project, [positions_of(segments, cache), *stream.rows], segments
+        )
+        if isinstance(attention, Swapped):
+            attended = _call_on_sequences(attention, projected[0], context, crosses)
+        else:
+            keys = segments if memory is None else memory.spans
+            projected += () if memory is None else (memory.keys, memory.values)
+            masking = context.memory_masking if crosses else context.masking
+            noise = self._noise(attention.dropout, f"{name} weights")
+            cache, attended = attend_with_cache(
+                projected, segments, keys, masking, noise, cache, context.implementation
+            )
+
+        def finish(x: Array, attended: Array) -> Array:
+            swapped = isinstance(attention, Swapped)
+            return self._add(norm, x, attended if swapped else attention.merge(attended), name)
+
+        return cache, _Stream((stream.rows[0] if kept is None else kept, attended), finish)
+
+    def _enter(self, norm: TokenWise, x: Array) -> Array:
+        return (norm(x) if self.parts.norm_first else x).astype(self.context.dtype)
+
+    def _add(self, norm: TokenWise, x: Array, update: Array, site: str) -> Array:
+        x = x + self._noise(self.parts.dropout, site).drop_rows(update)
+        return x if self.parts.norm_first else norm(x)
+
+    def _noise(self, noise: Noise, site: str) -> Noise:
+        return noise.at(self.site * len(_DROPOUT_SITES) + _DROPOUT_SITES.index(site))
 
 
-def _enter(layer: LayerParams, norm: Norm, x: Array) -> Array:
-    return norm.apply(x) if layer.norm_first else x
+_DROPOUT_SITES = "self weights", "self", "cross weights", "cross", "hidden", "mlp"
 
 
-def _leave(layer: LayerParams, norm: Norm, x: Array) -> Array:
-    return x if layer.norm_first else norm.apply(x)
-
-
-def _leave_layer(params: tuple[LayerParams, Noise], x: Array) -> Array:
-    """The last norm, a stage of its own so that its gradient need not run the whole MLP again."""
-    layer, _ = params
-    return _leave(layer, layer.mlp_norm, x).astype(layer.expand.kernel.dtype)
-
-
-def _finish(norm: Norm | None, x: Array, context: Context) -> Array:
-    if norm is None:
-        return x
-    return map_tokens(_normalized, norm, x, context.segments.total, context.implementation)
-
-
-def _normalized(norm: Norm, x: Array) -> Array:
-    return norm.apply(x).astype(x.dtype)
-
-
-def _alike(layers: tuple[LayerParams, ...]) -> bool:
-    shapes = [jax.tree.flatten(jax.tree.map(lambda leaf: leaf.shape, layer)) for layer in layers]
-    return all(shape == shapes[0] for shape in shapes)
+def _call_on_sequences(part: Swapped, x: Array, context: Context, crosses: bool) -> Array:
+    """Runs a user's own layer or attention, which takes and returns a `Ragged`."""
+    inputs = [(x, context.segments), *([context.memory] if crosses and context.memory else [])]
+    y = part.run(*(unchecked(rows, segments.lengths) for rows, segments in inputs))
+    check_type(context.caller, f"the result of {part.name}", y, Ragged)
+    part.check_result(y.values, x.shape[0])
+    return y.values

@@ -1,20 +1,24 @@
 """Encoders and decoders a few tokens at a time, with a cache."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxseq.attention.cache import check_cache, check_room, init_attention_cache
-from jaxseq.attention.masks import Masking, Window, as_masking
+from jaxseq.attention.cache import MemoryCache, check_cache, check_room, init_attention_cache
+from jaxseq.attention.masks import Masking, ScoreMod, Window, as_masking
+from jaxseq.attention.projections import AttentionParams
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_type
-from jaxseq.core.compiling import compiled
-from jaxseq.core.numerics import cast, compute_dtype
+from jaxseq.core.dropout import Noise
+from jaxseq.core.options import options_for
+from jaxseq.core.parts import Swapped, compiled_unless_swapped, parts_dtype, prepare
 from jaxseq.ragged.forms import Form, Sequences
-from jaxseq.transformer.layers import Context, LayerCache, remember, step_stack
+from jaxseq.transformer.layers import Context, LayerCache, project_memory, run_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
-from jaxseq.transformer.stacks import Door, apply_encoder
+from jaxseq.transformer.stacks import apply_encoder, as_stack, as_tokens
 
 
 class TransformerCache(NamedTuple):
@@ -36,8 +40,9 @@ def init_encoder_cache(
     dtype: DTypeLike | None = None,
 ) -> TransformerCache:
     """Returns room for `[batch, max_length]` tokens of a causal encoder, as in a language model."""
-    stack = Door.of("init_encoder_cache", params, decodes=False).stack
-    return _empty_cache(stack, batch, max_length, dtype, [None] * len(stack.layers))
+    stack, axes = as_stack("init_encoder_cache", params, decodes=False)
+    own = _attentions(axes.caller, stack, "attention")
+    return _empty_cache(own, batch, max_length, dtype, [None] * len(own))
 
 
 def init_decoder_cache(
@@ -51,11 +56,12 @@ def init_decoder_cache(
     implementation: Implementation = "auto",
 ) -> TransformerCache:
     """Projects `memory` once, and makes room for `[batch, max_length]` tokens of a decoder."""
-    door = Door.of("init_decoder_cache", params, decodes=True, batch_first=batch_first)
-    form = door.form(("memory", "memory_lengths"), memory, memory_lengths)
-    dtype = compute_dtype(dtype, params, form.dtype)
-    memories = _remember_all(door.stack, form, dtype, implementation)
-    return _empty_cache(door.stack, door.axes["batch"], max_length, dtype, memories)
+    stack, axes = as_stack("init_decoder_cache", params, decodes=True)
+    form = as_tokens(axes, ("memory", "memory_lengths"), memory, memory_lengths, batch_first)
+    own, cross = (_attentions(axes.caller, stack, x) for x in ("attention", "cross_attention"))
+    dtype = parts_dtype(dtype, params, form.dtype)
+    memories = _project_memories(cross, form, as_masking(axes, form, form), dtype, implementation)
+    return _empty_cache(own, axes["batch"], max_length, dtype, memories)
 
 
 def init_transformer_cache(
@@ -64,14 +70,15 @@ def init_transformer_cache(
     max_length: int,
     *,
     src_lengths: Lengths | None = None,
-    **options: Any,
+    src_score_mod: ScoreMod | None = None,
+    batch_first: bool = True,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
 ) -> TransformerCache:
-    """Encodes `src`, and makes room for `[batch, max_length]` tokens of the decoder.
-
-    It takes the options of `init_decoder_cache`.
-    """
+    """Encodes `src`, and makes room for `[batch, max_length]` tokens of the decoder."""
     check_type("init_transformer_cache", "params", params, TransformerParams)
-    memory = apply_encoder(params.encoder, src, src_lengths, **options)
+    options = options_for(init_decoder_cache, locals())
+    memory = apply_encoder(params.encoder, src, src_lengths, score_mod=src_score_mod, **options)
     return init_decoder_cache(
         params.decoder, memory, max_length, memory_lengths=src_lengths, **options
     )
@@ -84,6 +91,7 @@ def step_transformer(
     lengths: Lengths | None = None,
     *,
     window: Window = None,
+    score_mod: ScoreMod | None = None,
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
@@ -91,7 +99,8 @@ def step_transformer(
     """Continues a decoder or a causal encoder by any number of tokens of each sequence.
 
     `x` is a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with perhaps `lengths`.
-    Returns the extended cache and outputs in the form of `x`.
+    Returns the extended cache and outputs in the form of `x`. The positions that `score_mod` is
+    given count the tokens in the cache.
 
     Example:
         >>> params = jaxseq.init_encoder(jax.random.key(0), 8, 2)
@@ -105,45 +114,70 @@ def step_transformer(
     check_type(caller, "cache", cache, TransformerCache)
     params = params.decoder if isinstance(params, TransformerParams) else params
     decodes = cache.layers[0].memory is not None
-    door = Door.of(caller, params, decodes=decodes, batch_first=batch_first)
-    form = door.form(("x", "lengths"), x, lengths)
-    axes = door.axes
-    axes.bind("layers", len(door.stack.layers), "params")
+    stack, axes = as_stack(caller, params, decodes=decodes)
+    form = as_tokens(axes, ("x", "lengths"), x, lengths, batch_first)
+    axes.bind("layers", len(_attentions(caller, stack, "attention")), "params")
     axes.bind("layers", len(cache.layers), "cache")
+    if decodes:
+        _attentions(caller, stack, "cross_attention")
     check_cache(axes, "cache", cache.layers[0].own)
     check_room(caller, cache.layers[0].own, form.lengths)
-    maskings = (
-        as_masking(axes, form, None, is_causal=True, window=window),
-        as_masking(axes, form, None),
-    )
-    return _step(door.stack, cache, form, maskings, dtype, implementation)
+    masking = as_masking(axes, form, None, is_causal=True, window=window, score_mod=score_mod)
+    return _step(stack, cache, form, masking, as_masking(axes, form, None), dtype, implementation)
+
+
+def _attentions(caller: str, stack: StackParams, name: str) -> list[AttentionParams]:
+    """That attention of every layer. A cache can hold the keys only of the built-in kind."""
+    found = [x if isinstance(x, Swapped) else getattr(x, name) for x in stack.layers]
+    for part in found:
+        if isinstance(part, Swapped):
+            raise TypeError(
+                f"{caller}: `{part.name}` has been replaced by a module that has no place in the "
+                "cache. Replace its projections, norms or MLP instead."
+            )
+    return found
 
 
 def _empty_cache(
-    stack: StackParams, batch: int, max_length: int, dtype: Any, memories: list[Any]
+    attentions: Sequence[AttentionParams],
+    batch: int,
+    max_length: int,
+    dtype: DTypeLike | None,
+    memories: Sequence[MemoryCache | None],
 ) -> TransformerCache:
-    owns = [init_attention_cache(x.attention, batch, max_length, dtype=dtype) for x in stack.layers]
-    return TransformerCache(tuple(map(LayerCache, owns, memories)))
+    own = [init_attention_cache(x, batch, max_length, dtype=dtype) for x in attentions]
+    return TransformerCache(tuple(map(LayerCache, own, memories)))
 
 
-@compiled("dtype", "implementation")
-def _remember_all(stack: StackParams, form: Form, dtype: Any, implementation: Any) -> list[Any]:
+@compiled_unless_swapped("dtype", "implementation")
+def _project_memories(
+    attentions: list[AttentionParams],
+    form: Form,
+    masking: Masking,
+    dtype: jnp.dtype,
+    implementation: Implementation,
+) -> list[MemoryCache]:
     memory = form.open()
-    return [remember(layer, *memory, implementation) for layer in cast(stack.layers, dtype)]
+    context = Context(
+        "init_decoder_cache", memory[1], dtype, implementation, masking, masking, memory
+    )
+    return [project_memory(x, context) for x in prepare(attentions, dtype, Noise())]
 
 
-@compiled("dtype", "implementation")
+@compiled_unless_swapped("dtype", "implementation")
 def _step(
     stack: StackParams,
     cache: TransformerCache,
     form: Form,
-    maskings: tuple[Masking, Masking],
-    dtype: Any,
+    masking: Masking,
+    memory_masking: Masking,
+    dtype: DTypeLike | None,
     implementation: Implementation,
 ) -> tuple[TransformerCache, Sequences]:
     x, segments = form.open()
-    stack = cast(stack, compute_dtype(dtype, stack, x))
-    layers, y = step_stack(stack, cache.layers, x, Context(segments, *maskings, implementation))
+    dtype = parts_dtype(dtype, stack, x.dtype)
+    context = Context("step_transformer", segments, dtype, implementation, masking, memory_masking)
+    layers, y = run_stack(prepare(stack, dtype, Noise()), x, context, cache.layers)
     own, memory = layers[0]
     valid = own.valid & (memory is None or memory.valid)
     return TransformerCache(layers), form.close(y, segments, valid)

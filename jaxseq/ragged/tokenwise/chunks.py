@@ -1,0 +1,160 @@
+"""Runs a token-wise program on chunks of rows, for as many chunks as hold a token."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jaxseq.core.autodiff import floats, pull_back
+from jaxseq.core.backends import Backend, Kernel, Operation
+from jaxseq.core.loops import after, count_blocks, most_of_any_example, repeat
+from jaxseq.core.numerics import accumulation_dtype, add_trees, cast_like, zeros_like
+from jaxseq.ragged.segments import arange, select_rows
+from jaxseq.ragged.tokenwise.program import Program
+
+T = TypeVar("T")
+
+SMALL_CHUNK, _LARGE_CHUNK = 128, 512
+
+
+class Tokens(NamedTuple):
+    """A program, its weights, its arrays `[rows, ...]`, and how many of those rows hold a token."""
+
+    program: Program
+    weights: list[Array]
+    xs: list[Array]
+    total: Int[Array, ""]
+
+
+def fill_spare_rows(live: Array, xs: Sequence[Array]) -> list[Array]:
+    """Stands a real token in for spare rows, since zeros could make a gradient NaN, as in `log`."""
+    return [select_rows(live, x, lax.stop_gradient(select_rows(live[:1], x[:1], 1))) for x in xs]
+
+
+def clear_spare_rows(live: Array, tree: T) -> T:
+    """Zeroes the rows of every leaf that are not `live`."""
+    return jax.tree.map(partial(select_rows, live), tree)
+
+
+def _run(
+    program: Program, live: Array, weights: list[Array], xs: list[Array], saved: Any = None
+) -> tuple[list[Array], list[Array]]:
+    outputs, products = program(live.shape[0], [*weights, *fill_spare_rows(live, xs)], saved)
+    return clear_spare_rows(live, outputs), products
+
+
+def _pull(program: Program, live: Array, inputs: Any, saved: Any, cotangents: Any) -> Any:
+    """The cotangents of the weights and rows in `inputs`."""
+    return pull_back(lambda *both: _run(program, live, *both, saved)[0], inputs, cotangents)
+
+
+def _live(tokens: Tokens) -> Array:
+    return arange(tokens.program.rows) < tokens.total
+
+
+class Reference(Backend[Tokens, list[Array]]):
+    """The whole buffer at once, differentiated by JAX."""
+
+    def __call__(self, inputs: Tokens) -> list[Array]:
+        return _run(inputs.program, _live(inputs), inputs.weights, inputs.xs)[0]
+
+
+class Accelerator(Kernel[Tokens, list[Array]]):
+    """The whole buffer at once, since each trip of a loop would wait for the host."""
+
+    def forward(self, inputs: Tokens, save: bool) -> tuple[list[Array], Any]:
+        outputs, products = _run(inputs.program, _live(inputs), inputs.weights, inputs.xs)
+        return outputs, products if save else []
+
+    def backward(self, inputs: Tokens, outputs: Any, saved: Any, cotangents: Any) -> Any:
+        program, weights, xs, _ = inputs
+        return Tokens(
+            program, *_pull(program, _live(inputs), (weights, xs), saved, cotangents), None
+        )
+
+
+class Cpu(Kernel[Tokens, list[Array]]):
+    """A chunk goes through the whole program while it is in cache, and again for its gradient."""
+
+    def forward(self, inputs: Tokens, save: bool) -> tuple[list[Array], Any]:
+        program, weights, xs, total = inputs
+
+        def run_rows(rows: Array, xs: list[Array]) -> tuple[list[Array], list[Array]]:
+            outputs, products = _run(program, rows < total, weights, xs)
+            return outputs, products if save else []
+
+        def run_chunk(chunks: _Chunks, index: Array, results: Any) -> Any:
+            start, rows = chunks.locate(index, program.rows)
+            return _write(results, start, run_rows(rows, _read(xs, start, chunks.size)))
+
+        results = after(xs, zeros_like(jax.eval_shape(run_rows, arange(program.rows), xs)))
+        for chunks in _forward_chunks(program.rows, most_of_any_example(total)):
+            results = repeat(chunks.count, partial(run_chunk, chunks), results)
+        return results
+
+    def backward(self, inputs: Tokens, outputs: Any, saved: Any, cotangents: Any) -> Any:
+        program, weights, xs, total = inputs
+        # This pass holds more of each row, so only middling chunks stay in cache.
+        chunks = _even_chunks(program.rows, most_of_any_example(total))
+
+        def run_chunk(index: Array, carry: Any) -> Any:
+            start, rows = chunks.locate(index, program.rows)
+            # Rows that two chunks share count for the earlier one.
+            own = (index * chunks.size <= rows) & (rows < total)
+            x, kept, d_y = _read((xs, saved, cotangents), start, chunks.size)
+            d_weights, d_x = _pull(
+                program, rows < total, (weights, x), kept, clear_spare_rows(own, d_y)
+            )
+            return add_trees(carry[0], d_weights), _write(carry[1], start, d_x)
+
+        sums = zeros_like(floats(weights), accumulation_dtype)
+        carry = sums, after(cotangents, zeros_like(floats(xs)))
+        sums, d_xs = repeat(chunks.count, run_chunk, carry, reverse=True)
+        return Tokens(program, cast_like(sums, floats(weights)), d_xs, None)
+
+
+TOKEN_WISE = Operation("map", {"reference": Reference(), "narrow": Cpu(), "wide": Accelerator()})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunks:
+    """`count` chunks of `size` rows, from row `first`."""
+
+    first: Array | int
+    count: Array
+    size: int
+
+    def locate(self, index: Array, rows: int) -> tuple[Array, Array]:
+        """A chunk's first row and all its rows. The last chunk may overlap the one before it."""
+        start = jnp.minimum(self.first + index * self.size, rows - self.size)
+        return start, start + arange(self.size)
+
+
+def _even_chunks(rows: int, total: Array) -> _Chunks:
+    size = count_blocks(rows, count_blocks(rows, 2 * SMALL_CHUNK))
+    return _Chunks(0, count_blocks(total, size), size)
+
+
+def _forward_chunks(rows: int, total: Array) -> list[_Chunks]:
+    """Large chunks, which multiply fastest, and then small ones for the rest."""
+    if rows < 2 * _LARGE_CHUNK:
+        return [_even_chunks(rows, total)]
+    large = (total + SMALL_CHUNK - 1) // _LARGE_CHUNK
+    done = large * _LARGE_CHUNK
+    small = count_blocks(total - done, SMALL_CHUNK)
+    return [_Chunks(0, large, _LARGE_CHUNK), _Chunks(done, small, SMALL_CHUNK)]
+
+
+def _read(tree: T, start: Array, size: int) -> T:
+    read = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda leaf: read(leaf, start, size), tree)
+
+
+def _write(buffers: T, start: Array, values: T) -> T:
+    write = partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda buffer, value: write(buffer, value, start, 0), buffers, values)
