@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxseq.core.checks import is_traced
 from jaxseq.core.loops import count_blocks, known, power_of_two
 from jaxseq.core.numerics import index_tree, stack_trees
 from jaxseq.ragged.segments import peek_rows, select_rows
@@ -33,12 +34,22 @@ class AcceleratorRecurrence(SweepKernel):
 
 
 def _plan(layer: Recurrence) -> Plan:
-    # Each trip of a loop with a traced count waits for the host. A bound on the lengths removes
-    # that loop. Without one, each trip takes several steps.
-    if layer.max_length is not None:
-        return _AcceleratorPlan(layer.batch, layer.max_length, single_chunk=True)
-    mean_length = count_blocks(known(layer.rows, 4096), known(layer.batch, 64))
-    return _AcceleratorPlan(layer.batch, power_of_two(mean_length, 1, 16))
+    # Each trip of a loop with a traced count waits for the host. A bound on the lengths makes the
+    # count static. Without one, each trip takes several steps.
+    batch, rows, bound = layer.batch, layer.rows, layer.max_length
+    if bound is None:
+        mean_length = count_blocks(known(rows, 4096), known(batch, 64))
+        return _AcceleratorPlan(batch, power_of_two(mean_length, 1, 16))
+    if is_traced((batch, rows, bound)) or batch * bound <= 4 * rows:
+        return _AcceleratorPlan(batch, bound, chunks=1)
+    # Padded, this batch would be mostly idle. Packing takes a step for each sequence, so it pays
+    # only if they are few and long. A lane that gets a second sequence ends within
+    # `2 * tokens / (lanes + 1)` steps, so `bound` steps are still enough.
+    bound = min(bound, rows)
+    lanes = count_blocks(2 * rows, bound) - 1 if 4 * batch <= bound else batch
+    # Chunks no larger than the buffer keep the memory linear in the tokens.
+    chunks = count_blocks(lanes * bound, rows)
+    return _AcceleratorPlan(lanes, count_blocks(bound, chunks), chunks)
 
 
 class _AcceleratorPlan(Plan):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import eval_shape, lax
 from jaxtyping import Array
 
-from jaxseq.core.loops import count_blocks, known, most_of_any_example, repeat, vary_like
+from jaxseq.core.loops import after, count_blocks, known, most_of_any_example, repeat, vary_like
 from jaxseq.core.numerics import index_tree, zeros_like
 from jaxseq.ragged.segments import Segments, arange, peek_rows
 from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
@@ -51,7 +51,10 @@ def _plan(layer: Recurrence, lane_each: bool, least_lanes: int) -> Plan:
     size = min(max(256, rows // 32), 768, rows)
     steps = count_blocks(size, lanes)
     return _CpuPlan(
-        max(lanes, least_lanes), steps, single_chunk=steps >= rows, prefetch=rows >= 4 * size
+        max(lanes, least_lanes),
+        steps,
+        chunks=1 if steps >= rows else None,
+        prefetch=rows >= 4 * size,
     )
 
 
@@ -80,6 +83,9 @@ class _CpuPlan(Plan):
         # Products of a few rows are several times slower against a transposed kernel. The barrier
         # makes XLA transpose it in memory once.
         return lax.optimization_barrier(weights)
+
+    def postpone(self, earlier: Rows, buffers: T) -> T:
+        return after(earlier, buffers)
 
 
 class CpuLinearScan(LinearKernel):

@@ -37,8 +37,8 @@ class Plan(abc.ABC):
 
     lanes: int
     steps: int
-    single_chunk: bool = False
-    """Whether one chunk is known to hold every token."""
+    chunks: int | None = None
+    """How many chunks are sure to hold every token. Without it, the lengths decide."""
     prefetch: bool = False
     """Whether other cores project the next chunk's inputs during this chunk's steps."""
 
@@ -51,6 +51,10 @@ class Plan(abc.ABC):
     def lay_out(self, weights: T) -> T:
         """Prepares transposed weights, which every step of the backward pass reads."""
         return weights
+
+    def postpone(self, earlier: Rows, buffers: T) -> T:
+        """May keep XLA from making `buffers` before `earlier` exists, to save memory."""
+        return buffers
 
 
 class Chunk(NamedTuple):
@@ -96,10 +100,14 @@ class Schedule(NamedTuple):
     def for_chunks(
         self, plan: Plan, body: Callable[[Any, T], T], carry: T, reverse: bool = False
     ) -> T:
-        """Calls `body(index, carry)` for each chunk that holds a token."""
-        if plan.single_chunk:
-            return body(0, vary_like(carry, self))
-        return repeat(count_blocks(self.loads.max(), plan.steps), body, carry, reverse)
+        """Calls `body(index, carry)` for each chunk that may hold a token."""
+        if plan.chunks is None:
+            return repeat(count_blocks(self.loads.max(), plan.steps), body, carry, reverse)
+        carry = vary_like(carry, self)
+        if plan.chunks == 1:
+            return body(0, carry)
+        indices = arange(plan.chunks)
+        return lax.scan(lambda carry, i: (body(i, carry), None), carry, indices, reverse=reverse)[0]
 
     def chunk(self, index: Array | int, steps: int) -> Chunk:
         """The chunk with this index. Those past the last are idle."""

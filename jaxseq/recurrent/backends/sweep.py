@@ -92,7 +92,7 @@ def sweep_forward(
 
     state, y, gates = jax.eval_shape(one_step)
     saved = buffers(jnp.empty, route.shape[0], (state, gates)) if save else None
-    outputs = after(x, buffers(jnp.zeros, route.shape[0], y))
+    outputs = plan.postpone(x, buffers(jnp.zeros, route.shape[0], y))
     ahead = cell.project(read(schedule.chunk(0, plan.steps))) if plan.prefetch else None
     carry = buffers(jnp.zeros, plan.lanes, state), outputs, initial, saved, ahead
     _, outputs, final, saved, _ = schedule.for_chunks(plan, run_chunk, carry)
