@@ -43,8 +43,9 @@ from jaxseq.recurrent.cells import (
     lstm_cell,
     rnn_cell,
 )
-from jaxseq.recurrent.init import CellOptions, init_gru_cell, init_lstm_cell, init_rnn_cell
+from jaxseq.recurrent.init import init_gru_cell, init_lstm_cell, init_rnn_cell
 from jaxseq.recurrent.layers import RecurrentParams, apply_recurrent, init_gru, init_lstm, init_rnn
+from jaxseq.recurrent.linear import linear_scan
 from jaxseq.recurrent.scan import scan_sequences
 from jaxseq.structured.crf import CRFParams, crf_decode, crf_log_likelihood, init_crf
 from jaxseq.structured.ctc import ctc_greedy_decode, ctc_loss
@@ -72,7 +73,6 @@ if TYPE_CHECKING:
 __all__ = [
     "AttentionParams",
     "CRFParams",
-    "CellOptions",
     "GRUParams",
     "KVCache",
     "LSTMParams",
@@ -125,6 +125,7 @@ __all__ = [
     "init_rnn_cell",
     "init_transformer",
     "init_transformer_cache",
+    "linear_scan",
     "lod",
     "lstm_cell",
     "pack_padded_sequence",

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jaxseq
-from jaxseq import Ragged
-from jaxseq.recurrent.linear import linear_scan
+from jaxseq import Ragged, linear_scan
 from tests.helpers import assert_close, fill_padding, live_mask, normal, ragged, run_onnx
 
 LENGTHS, TIME = np.array([0, 4, 1, 0, 3], np.int32), 5

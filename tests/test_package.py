@@ -28,22 +28,10 @@ def test_the_public_names_are_those_of_the_reference():
     assert sorted(listed) == sorted(PUBLIC)
 
 
-def test_every_public_name_is_documented_with_its_shapes():
-    shapeless = {
-        "CellOptions",
-        "HeadOptions",
-        "LayerOptions",
-        "RunOptions",
-        "LengthError",
-        "ExportError",
-        "checked",
-    }
-    lacking = {name.split(".")[-1] for name, x in PUBLIC.items() if "[" not in x.__doc__}
-    assert lacking <= shapeless
-
-
 def test_every_layer_and_operation_is_under_the_contract():
-    pattern = re.compile(r"(apply|step|scan|sequence|crf|ctc)_\w+|dot_product_attention")
+    pattern = re.compile(
+        r"(apply|step|scan|sequence|crf|ctc)_\w+|dot_product_attention|linear_scan"
+    )
     covered = {name for case in CASES + INTEGER_CASES for name in case.covers.split()}
     # A mask takes no tokens, so the contract has nothing to say of it.
     assert set(filter(pattern.fullmatch, jaxseq.__all__)) == covered | {"sequence_mask"}

@@ -42,7 +42,7 @@ def test_rms_norm_a_gated_mlp_and_a_score_mod_equal_their_formulas():
     layer = build(jaxseq.nn.TransformerEncoderLayer, **LLAMA, attention_scale=0.3, use_bias=False)
     p = jax.tree.map(np.float64, layer.params)
 
-    def alone(x):
+    def alone(x, is_causal=False):
         def norm(x, norm):
             return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * norm.scale
 
@@ -51,6 +51,7 @@ def test_rms_norm_a_gated_mlp_and_a_score_mod_equal_their_formulas():
         q, k, v = ((h @ part.kernel).reshape(len(x), 2, 2) for part in parts)
         scores = 0.3 * np.einsum("qhd,khd->hqk", q, k)
         weights = np.exp(scores - np.arange(1, 3)[:, None, None] * abs(at[:, None] - at))
+        weights = np.tril(weights) if is_causal else weights
         attended = np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), v)
         x = x + attended.reshape(x.shape) @ p.attention.output.kernel
         h = norm(x, p.mlp_norm)
@@ -59,6 +60,7 @@ def test_rms_norm_a_gated_mlp_and_a_score_mod_equal_their_formulas():
 
     expected = np.concatenate([alone(x) for x in X.to_list()])
     assert_close(layer(X, score_mod=alibi).values[:5], expected)
+    expected = alone(X[0], is_causal=True)
     cache, first = layer.step(layer.init_cache(1, 4), X[0][None, :1], score_mod=alibi)
     assert_close(layer.step(cache, X[0][None, 1:], score_mod=alibi)[1][0], expected[1:3])
     assert_close(first[0], expected[:1])

@@ -1,7 +1,7 @@
 """Checks the inputs of an attention, and the options that say what each query sees."""
 
 import dataclasses
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,23 +16,6 @@ from jaxseq.ragged.segments import Segments
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
 """How many positions a query sees before and after its own: one number for both, or a pair."""
-
-
-class MaskOptions(TypedDict, total=False):
-    """What each query sees, besides the lengths. All of these apply together.
-
-    Attributes:
-        is_causal: Whether the query at position `i` sees only the keys up to position `i`.
-        window: How many positions it sees before and after its own: a number for both, or a pair.
-        mask: For padded input, boolean `[batch, heads, queries, keys]`, True to keep. Any axis may
-            have size 1, and is then shared.
-        bias: For padded input, floats to add to the scores, shaped like a mask.
-    """
-
-    is_causal: bool
-    window: Window
-    mask: Array | None
-    bias: Array | None
 
 
 @jax.tree_util.register_dataclass

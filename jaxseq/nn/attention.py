@@ -12,7 +12,8 @@ from jaxseq.attention.methods import AttentionMethods
 from jaxseq.attention.projections import AttentionParams, attention_layout
 from jaxseq.core.backends import Implementation
 from jaxseq.core.options import options_for
-from jaxseq.nn.parts import Call, Composite, Dropping, make_linear
+from jaxseq.nn.base import Dropping
+from jaxseq.nn.parts import Call, Composite, make_linear
 
 
 class MultiHeadAttention(Composite[AttentionParams], Dropping, AttentionMethods):

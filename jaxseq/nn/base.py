@@ -1,15 +1,13 @@
-"""What the NNX modules share."""
+"""What the NNX modules share: reading and assigning weights, and a dropout mode."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+import functools
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import check_rate, is_traced
 
 Params = TypeVar("Params")
@@ -21,93 +19,53 @@ def read_weights(module: nnx.Module, kind: type[Params]) -> Params:
     return kind(*(x.get_value() if isinstance(x, nnx.Variable) else x for x in values))
 
 
-def assign_weights(caller: str, modules: Sequence[nnx.Module], old: Params, new: Params) -> None:
-    """Replaces `old`, which holds what `read_weights` gives for each of `modules`, with `new`.
+def assign_weights(module: nnx.Module, old: Params, new: Params) -> None:
+    """Replaces `old`, whose leaves lie at the same paths as the weights of `module`, with `new`.
 
     Nothing changes unless all of `new` fits. Variables keep their metadata and their sharding.
     """
     expected, given = (jax.tree.map(jnp.shape, tree) for tree in (old, new))
     if given != expected:
+        caller = type(module).__name__
         raise ValueError(f"{caller}: `params` must have the shapes {expected}, got {given}.")
-    kinds = tuple({type(module.params) for module in modules})  # type: ignore[attr-defined]
-    parts = jax.tree.leaves(new, lambda node: isinstance(node, kinds))
-    for module, part in zip(modules, parts, strict=True):
-        for (key,), value in jax.tree.leaves_with_path(part):
-            if isinstance(variable := getattr(module, key.name), nnx.Variable):
-                variable.set_value(_placed_like(value, variable.get_value()))
-            else:
-                setattr(module, key.name, value)
+    for (*path, last), value in jax.tree.leaves_with_path(new):
+        owner = functools.reduce(_child, path, module)
+        if isinstance(variable := getattr(owner, last.name), nnx.Variable):
+            variable.set_value(_placed_like(value, variable.get_value()))
+        else:
+            setattr(owner, last.name, value)
+
+
+def _child(node: Any, key: Any) -> Any:
+    return node[key.idx] if isinstance(key, jax.tree_util.SequenceKey) else getattr(node, key.name)
 
 
 def _placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    # A NumPy array is copied, so that the module does not change along with it.
+    new = jnp.array(new) if not isinstance(new, jax.Array) else new
     is_spread = isinstance(old, jax.Array) and not is_traced(old) and len(old.devices()) > 1
     return jax.device_put(new, old.sharding) if is_spread else new
 
 
-class Weights(nnx.Module):
-    """Holds a pure function's weights in `weights`, with an `nnx.Param` for each array."""
+class Dropping(nnx.Module):
+    """A module with dropout of its own while it is training."""
 
-    def __init__(self, params: Any) -> None:
-        self.weights = nnx.data(jax.tree.map(nnx.Param, params))
-
-    @property
-    def params(self) -> Any:
-        """The weights as plain arrays, for the pure functions."""
-        return jax.tree.map(nnx.Param.get_value, self.weights, is_leaf=_is_variable)
-
-    def assign(self, params: Any) -> None:
-        """Overwrites the weights with plain arrays in the tree of `params`."""
-        jax.tree.map(nnx.Param.set_value, self.weights, params, is_leaf=_is_variable)
-
-
-class Layer(Weights):
-    """A module over sequences, with dropout while it is training."""
-
-    _init: ClassVar[Callable[..., Any]]
-
-    def __init__(
-        self,
-        *sizes: int,
-        rngs: nnx.Rngs,
-        batch_first: bool = True,
-        dropout_rate: float = 0.0,
-        deterministic: bool = False,
-        dtype: DTypeLike | None = None,
-        implementation: Implementation = "auto",
-        **options: Any,
-    ) -> None:
-        check_rate(type(self).__name__, "dropout_rate", dropout_rate)
-        super().__init__(type(self)._init(rngs.params(), *sizes, **options))
-        self.batch_first, self.dtype, self.implementation = batch_first, dtype, implementation
-        self.dropout_rate, self.deterministic = dropout_rate, deterministic
-        self.rngs = nnx.data(rngs.dropout.fork() if dropout_rate else None)
+    def _set_dropout(self, rate: float, deterministic: bool, rngs: nnx.Rngs) -> None:
+        check_rate(type(self).__name__, "dropout_rate", rate)
+        self.dropout_rate, self.deterministic = rate, deterministic
+        self.rngs = nnx.data(rngs.dropout.fork() if rate else None)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` switch dropout."""
         if deterministic is not None:
             self.deterministic = deterministic
 
-    @property
-    def _settings(self) -> dict[str, Any]:
-        names = "batch_first", "dtype", "implementation"
-        return {name: getattr(self, name) for name in names}
+    def _drops(self, deterministic: bool | None) -> bool:
+        """Whether dropout applies in a call that passes this `deterministic`."""
+        deterministic = self.deterministic if deterministic is None else deterministic
+        return bool(self.dropout_rate) and not deterministic
 
-    def _run(
-        self,
-        apply: Callable[..., Any],
-        *args: Any,
-        deterministic: bool | None = None,
-        rngs: nnx.Rngs | None = None,
-        **options: Any,
-    ) -> Any:
-        if self.dropout_rate and not (
-            self.deterministic if deterministic is None else deterministic
-        ):
-            stream = self.rngs if rngs is None else rngs.dropout
-            key = None if stream is None else stream()
-            options |= {"dropout_rate": self.dropout_rate, "dropout_key": key}
-        return apply(self.params, *args, **self._settings, **options)
-
-
-def _is_variable(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
+    def _dropout_key(self, rngs: nnx.Rngs | None) -> jax.Array | None:
+        """The next key of the call's `rngs` or, without those, of the module's own stream."""
+        stream = self.rngs if rngs is None else rngs.dropout
+        return None if stream is None else stream()

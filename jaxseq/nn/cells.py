@@ -36,7 +36,7 @@ class BuiltInCell(nnx.RNNCellBase, Generic[Params]):
 
     def assign(self, params: Params) -> None:
         """Overwrites the weights with plain arrays in the tree of `params`."""
-        assign_weights(type(self).__name__, [self], self.params, params)
+        assign_weights(self, self.params, params)
 
     def __call__(self, state: State, x: jax.Array) -> tuple[State, jax.Array]:
         """Advances by `x` `[batch, in_features]`, and returns `(state, output)`."""

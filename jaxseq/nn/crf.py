@@ -29,7 +29,7 @@ class CRF(nnx.Module):
 
     def assign(self, params: crf.CRFParams) -> None:
         """Overwrites the weights with plain arrays."""
-        assign_weights(type(self).__name__, [self], self.params, params)
+        assign_weights(self, self.params, params)
 
     def __call__(
         self, emissions: Sequences, tags: Sequences, lengths: Lengths | None = None

@@ -8,7 +8,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxseq.core.options import options_for
-from jaxseq.nn.parts import Call, Composite, Dropping, make_linear
+from jaxseq.nn.base import Dropping
+from jaxseq.nn.parts import Call, Composite, make_linear
 from jaxseq.transformer.mlp import Activation, MLPParams, Tokens, apply_mlp, mlp_layout
 
 

@@ -5,22 +5,20 @@ so that the whole call is one compiled function. Any other is called.
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jaxseq.core.checks import check_rate, is_traced
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import takes
 from jaxseq.core.parts import Linear, Norm, NormKind, Swapped, TokenWise, initializers, swapped_in
+from jaxseq.nn.base import Dropping, assign_weights
 from jaxseq.transformer.params import check_norm
 
 Parts = TypeVar("Parts")
@@ -43,13 +41,11 @@ class Call:
     def into(self, name: str, **changes: Any) -> "Call":
         return dataclasses.replace(self, path=f"{self.path}.{name}".lstrip("."), **changes)
 
-    def dropout(self, module: "Dropping") -> Noise:
-        deterministic = module.deterministic if self.deterministic is None else self.deterministic
-        if deterministic or not module.dropout_rate:
+    def dropout(self, module: Dropping) -> Noise:
+        if not module._drops(self.deterministic):
             return Noise()
         if not self.seeds:
-            stream = module.rngs if self.rngs is None else self.rngs.dropout
-            key = None if stream is None else stream()
+            key = module._dropout_key(self.rngs)
             self.seeds.append(Noise.of(type(module).__name__, module.dropout_rate, key).seed)
         return Noise(self.seeds[0], module.dropout_rate)
 
@@ -177,14 +173,7 @@ class Composite(nnx.Module, Generic[Parts]):
 
     def assign(self, params: Parts) -> None:
         """Overwrites the weights from a tree like `params`. Nothing changes unless all fit."""
-        old, new = (jax.tree.map(jnp.shape, tree) for tree in (self.params, params))
-        if new != old:
-            raise ValueError(f"{type(self).__name__}: `params` must be like {old}, got {new}.")
-        for path, value in jax.tree.leaves_with_path(params):
-            variable = functools.reduce(_child, path, self)
-            was = variable.get_value()
-            sharded = isinstance(was, jax.Array) and not is_traced(was) and len(was.devices()) > 1
-            variable.set_value(jax.device_put(value, was.sharding) if sharded else value)
+        assign_weights(self, self.params, params)
 
     def _parts(self, call: Call) -> Parts:
         raise NotImplementedError
@@ -197,21 +186,3 @@ class Composite(nnx.Module, Generic[Parts]):
         options: Mapping[str, Any] | None = None,
     ) -> Parts:
         return self._parts(Call(self.dtype, self.param_dtype, deterministic, rngs, options))
-
-
-def _child(node: Any, key: Any) -> Any:
-    return node[key.idx] if isinstance(key, jax.tree_util.SequenceKey) else getattr(node, key.name)
-
-
-class Dropping(nnx.Module):
-    """A module with dropout of its own while it is training."""
-
-    def _set_dropout(self, rate: float, deterministic: bool, rngs: nnx.Rngs) -> None:
-        check_rate(type(self).__name__, "dropout_rate", rate)
-        self.dropout_rate, self.deterministic = rate, deterministic
-        self.rngs = nnx.data(rngs.dropout.fork() if rate else None)
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch dropout."""
-        if deterministic is not None:
-            self.deterministic = deterministic

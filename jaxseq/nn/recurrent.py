@@ -12,8 +12,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxseq.core.backends import Implementation
-from jaxseq.core.checks import Lengths, check_rate, check_sizes, check_type
-from jaxseq.nn.base import assign_weights
+from jaxseq.core.checks import Lengths, check_sizes, check_type
+from jaxseq.nn.base import Dropping, assign_weights
 from jaxseq.nn.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell
 from jaxseq.ragged.forms import Sequences
 from jaxseq.recurrent.cells import Activation, CellParams
@@ -25,11 +25,10 @@ from jaxseq.recurrent.weights import DrawOptions
 T = TypeVar("T")
 
 
-class _Stack(nnx.Module):
+class _Stack(Dropping):
     """Cells as `layers[layer][direction]`. Any `nnx.RNNCellBase` can take the place of one."""
 
     batch_first: bool
-    deterministic: bool
     dtype: DTypeLike | None
     implementation: Implementation
 
@@ -39,18 +38,13 @@ class _Stack(nnx.Module):
         in_features: int,
         num_layers: int,
         bidirectional: bool,
-        dropout_rate: float,
-        rngs: nnx.Rngs,
     ) -> None:
         check_sizes(type(self).__name__, num_layers=num_layers)
-        check_rate(type(self).__name__, "dropout_rate", dropout_rate)
         self.layers: nnx.List[nnx.List[nnx.RNNCellBase]] = nnx.List()
         for _ in range(num_layers):
             cells = [new_cell(in_features) for _ in range(2 if bidirectional else 1)]
             self.layers.append(nnx.List(cells))
             in_features = len(cells) * cells[0].params.out_features
-        self.dropout_rate = dropout_rate
-        self.rngs = nnx.data(rngs.dropout.fork() if dropout_rate else None)
 
     def __call__(
         self,
@@ -66,10 +60,7 @@ class _Stack(nnx.Module):
         `deterministic` overrides the module's mode, and `rngs` its stream of dropout keys.
         """
         layers = self._map_cells(partial(self._as_pure, deterministic=deterministic))
-        if deterministic is None:
-            deterministic = self.deterministic
-        rate = 0.0 if deterministic else self.dropout_rate
-        stream = (self.rngs if rngs is None else rngs.dropout) if rate else None
+        drops = self._drops(deterministic)
         return apply_cells(
             type(self).__name__,
             layers,
@@ -77,16 +68,11 @@ class _Stack(nnx.Module):
             lengths,
             initial_state=initial_state,
             batch_first=self.batch_first,
-            dropout_rate=rate,
-            dropout_key=None if stream is None else stream(),
+            dropout_rate=self.dropout_rate if drops else 0.0,
+            dropout_key=self._dropout_key(rngs) if drops else None,
             dtype=self.dtype,
             implementation=self.implementation,
         )
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch dropout."""
-        if deterministic is not None:
-            self.deterministic = deterministic
 
     @property
     def params(self) -> RecurrentParams:
@@ -105,8 +91,7 @@ class _Stack(nnx.Module):
 
     def assign(self, params: RecurrentParams) -> None:
         """Overwrites the weights with plain arrays in the tree of `params`."""
-        cells = [cell for layer in self.layers for cell in layer]
-        assign_weights(type(self).__name__, cells, self.params, params)
+        assign_weights(self, self.params, params)
 
     def _map_cells(self, fn: Callable[[str, nnx.RNNCellBase], T]) -> tuple[tuple[T, ...], ...]:
         return tuple(
@@ -185,9 +170,9 @@ class RNN(_Stack):
             rngs=rngs,
             **options._asdict(),
         )
-        super().__init__(new_cell, in_features, num_layers, bidirectional, dropout_rate, rngs)
-        self.batch_first, self.deterministic = batch_first, deterministic
-        self.dtype, self.implementation = dtype, implementation
+        super().__init__(new_cell, in_features, num_layers, bidirectional)
+        self._set_dropout(dropout_rate, deterministic, rngs)
+        self.batch_first, self.dtype, self.implementation = batch_first, dtype, implementation
 
 
 class LSTM(_Stack):
@@ -228,9 +213,9 @@ class LSTM(_Stack):
             rngs=rngs,
             **options._asdict(),
         )
-        super().__init__(new_cell, in_features, num_layers, bidirectional, dropout_rate, rngs)
-        self.batch_first, self.deterministic = batch_first, deterministic
-        self.dtype, self.implementation = dtype, implementation
+        super().__init__(new_cell, in_features, num_layers, bidirectional)
+        self._set_dropout(dropout_rate, deterministic, rngs)
+        self.batch_first, self.dtype, self.implementation = batch_first, dtype, implementation
 
 
 class GRU(_Stack):
@@ -257,6 +242,6 @@ class GRU(_Stack):
     ) -> None:
         options = DrawOptions(use_bias, param_dtype, kernel_init, recurrent_kernel_init, bias_init)
         new_cell = partial(GRUCell, hidden_features=hidden_features, rngs=rngs, **options._asdict())
-        super().__init__(new_cell, in_features, num_layers, bidirectional, dropout_rate, rngs)
-        self.batch_first, self.deterministic = batch_first, deterministic
-        self.dtype, self.implementation = dtype, implementation
+        super().__init__(new_cell, in_features, num_layers, bidirectional)
+        self._set_dropout(dropout_rate, deterministic, rngs)
+        self.batch_first, self.dtype, self.implementation = batch_first, dtype, implementation

@@ -15,8 +15,9 @@ from jaxseq.core.checks import check_sizes
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import NormKind, Swapped, behaves_as
 from jaxseq.nn.attention import MultiHeadAttention
+from jaxseq.nn.base import Dropping
 from jaxseq.nn.mlp import MLP
-from jaxseq.nn.parts import Call, Composite, Dropping, make_norm
+from jaxseq.nn.parts import Call, Composite, make_norm
 from jaxseq.transformer.methods import (
     DecoderMethods,
     EncoderMethods,

@@ -55,8 +55,7 @@ class CellParams:
 
     def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> State:
         """Returns the state at the start of a sequence, with the leading axes `batch`."""
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = accumulation_dtype(self.input_kernel.dtype if dtype is None else dtype)
+        dtype = accumulation_dtype(self.input_kernel.dtype if dtype is None else dtype)
         return jnp.zeros((*batch, self.hidden_features), dtype)
 
     def axes(self, caller: str, name: str) -> Axes:

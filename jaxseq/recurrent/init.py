@@ -1,7 +1,5 @@
 """Initial weights of the built-in cells."""
 
-from typing import TypedDict
-
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
@@ -9,19 +7,6 @@ from jaxtyping import Array
 
 from jaxseq.recurrent.cells import Activation, GRUParams, LSTMParams, RNNParams
 from jaxseq.recurrent.weights import CellSpec, DrawOptions
-
-
-class CellOptions(TypedDict, total=False):
-    """Options of every built-in cell. Initializers default to PyTorch's `U(±1 / sqrt(hidden))`.
-
-    An initializer is called once for each gate, with that gate's shape.
-    """
-
-    use_bias: bool
-    param_dtype: DTypeLike
-    kernel_init: Initializer | None
-    recurrent_kernel_init: Initializer | None
-    bias_init: Initializer | None
 
 
 def init_rnn_cell(

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxseq.core.checks import check_choice, check_sizes
-from jaxseq.core.numerics import accumulation_dtype, symmetric_uniform
+from jaxseq.core.numerics import accumulation_dtype, rebox, symmetric_uniform, unbox
 from jaxseq.recurrent.cells import Activation, CellParams, GRUParams, RNNParams
 
 Params = TypeVar("Params", bound=CellParams)
@@ -42,20 +42,11 @@ class WeightSpec(NamedTuple):
     def draw(self, key: Array) -> Any:
         """Returns the weight, in the box with metadata that `init` puts it in, if there is one."""
         # Some initializers, such as the orthogonal one, do not run in half precision.
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = accumulation_dtype(self.dtype)
+        dtype = accumulation_dtype(self.dtype)
         keys = jax.random.split(key, self.gates + 1)[1:]
         gates = [self.init(key, self.gate_shape, dtype) for key in keys]
-        weight = jnp.concatenate(list(map(_unbox, gates)), axis=-1).astype(self.dtype)
-        if hasattr(gates[0], "raw_value"):
-            return dataclasses.replace(gates[0], raw_value=weight)  # type: ignore[type-var]
-        return jax.tree.map(lambda _: weight, gates[0])
-
-
-def _unbox(drawn: Any) -> Array:
-    """NNX's boxes hold an array as `raw_value`, and Linen's are pytrees with a single leaf."""
-    (array,) = jax.tree.leaves(getattr(drawn, "raw_value", drawn))
-    return array
+        weight = jnp.concatenate(list(map(unbox, gates)), axis=-1).astype(self.dtype)
+        return rebox(gates[0], weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +92,7 @@ class CellSpec(Generic[Params]):
 
     def draw(self, caller: str, key: Array) -> Params:
         """Returns the weights as plain arrays."""
-        return self.build({name: _unbox(x) for name, x in self.draw_weights(caller, key).items()})
+        return self.build({name: unbox(x) for name, x in self.draw_weights(caller, key).items()})
 
     def build(self, weights: Mapping[str, Any]) -> Params:
         """Puts weights with the names of `self.weights` in their tree."""

@@ -63,6 +63,11 @@ def _custom(params, a, b, **options):
     )
 
 
+def _linear_scan(params, a, b, **options):
+    gates = a.map(lambda x: 0.5 * x)
+    return jaxseq.linear_scan(gates, a.x, lengths=a.lengths, **options)
+
+
 def _split_heads(given, heads):
     return given.map(lambda x: x[..., : 2 * heads].reshape(*x.shape[:-1], heads, 2))
 
@@ -85,6 +90,19 @@ def _cross_attention(params, a, b, **options):
 
 def _encoder(params, a, b, **options):
     return jaxseq.apply_encoder(params, a.x, a.lengths, **options), ()
+
+
+def _modern_encoder(params, a, b, **options):
+    def alibi(score, head, q, k):
+        return score - params["slopes"][head] * jnp.abs(q - k)
+
+    return _encoder(params["layer"], a, b, is_causal=True, score_mod=alibi, **options)
+
+
+def _modern_weights():
+    options = {"norm": "rms", "gated_mlp": True, "activation": "silu", "norm_first": True}
+    layer = _weights(jaxseq.init_encoder_layer, 2, **options, **_SMALL)()
+    return {"layer": layer, "slopes": jnp.array([0.5, 0.25])}
 
 
 def _decoder(params, a, b, **options):
@@ -142,11 +160,24 @@ def _scatter(params, a, b):
     )
 
 
+def _arithmetic(params, a, b):
+    x = a.x
+    return (2 * x - x @ params) / (1 + x.with_capacity(x.capacity + 3) ** 2) * (x > 0)
+
+
+def _map_several(params, a, b):
+    def fn(x, doubled, positions):
+        return {"y": jnp.log(jnp.abs(x @ params)), "shift": doubled[:, :2] * positions[:, None]}
+
+    results = a.x.map(fn, 2 * a.x, a.x.positions)
+    return results["y"] + results["shift"]
+
+
 def _operation(name, fn, init=dict, uses_second=False):
     def apply(params, a, b):
         return fn(params, a, b), ()
 
-    covers = "" if name == "map" else f"sequence_{name}"
+    covers = "" if name in ("map", "arithmetic") else f"sequence_{name}"
     return Case(name, covers, apply, init, False, False, uses_second)
 
 
@@ -166,6 +197,7 @@ CASES = [
     ),
     Case("gru", "apply_recurrent", _recurrent, _weights(jaxseq.init_gru, 3, num_layers=2)),
     Case("custom", "scan_sequences", _custom, lambda: 0.4 * normal(0, WIDTH + 3, 6)),
+    Case("linear_scan", "linear_scan", _linear_scan),
     Case("dot_product", "dot_product_attention", _dot_product, uses_second=True),
     Case(
         "self_attention",
@@ -186,6 +218,7 @@ CASES = [
         _encoder,
         _weights(jaxseq.init_encoder, 2, num_layers=3, norm_first=True, final_norm=True, **_SMALL),
     ),
+    Case("modern_encoder", "apply_encoder", _modern_encoder, _modern_weights),
     Case(
         "decoder",
         "apply_decoder",
@@ -240,11 +273,8 @@ CASES = [
         lambda p, a, b: jaxseq.sequence_conv(a.x, *p),
         lambda: (normal(0, 3, WIDTH, 2), normal(1, 2)),
     ),
-    _operation(
-        "map",
-        lambda p, a, b: a.x.map(lambda x: jnp.log(jnp.abs(x @ p))),
-        lambda: normal(0, WIDTH, 2),
-    ),
+    _operation("map", _map_several, lambda: normal(0, WIDTH, 2)),
+    _operation("arithmetic", _arithmetic, lambda: normal(0, WIDTH, WIDTH)),
 ]
 
 INTEGER_CASES = [
