@@ -68,7 +68,7 @@ from jaxseq.transformer.stepping import (
 )
 
 if TYPE_CHECKING:
-    from jaxseq import interop, linen, nn, onnx, train  # noqa: F401
+    from jaxseq import interop, linen, models, nn, onnx, train  # noqa: F401
 
 __all__ = [
     "AttentionParams",
@@ -158,6 +158,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Imports on first use the subpackages that need Flax or ONNX."""
-    if name in ("interop", "linen", "nn", "onnx", "train"):
+    if name in ("interop", "linen", "models", "nn", "onnx", "train"):
         return importlib.import_module(f"jaxseq.{name}")
     raise AttributeError(f"module 'jaxseq' has no attribute {name!r}")

@@ -14,7 +14,7 @@ from jaxseq.train.config import load_config
 from tests.contract.cases import CASES, INTEGER_CASES
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ["data", "interop", "linen", "lod", "nn", "onnx", "parallel", "train"]
+PACKAGES = ["data", "interop", "linen", "lod", "models", "nn", "onnx", "parallel", "train"]
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
     for package in [jaxseq, *(getattr(jaxseq, name) for name in PACKAGES)]

@@ -1,0 +1,103 @@
+"""Checks a model's inputs, and makes a call outside `jit` one compiled program of few shapes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxseq import LengthError, Ragged
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+def is_traced(*trees: object) -> bool:
+    """Whether any value in `trees` is unknown until the program runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def check_ids(
+    name: str, ids: Ragged, count: int, max_length: int | None = None, *, like: Ragged | None = None
+) -> Ragged:
+    """Returns `ids` as int32. Traced ones that are out of range are left to become NaN.
+
+    With `like`, they must have that batch's lengths, and get its capacity.
+    """
+    if not isinstance(ids, Ragged):
+        raise TypeError(
+            f"`{name}` must be a Ragged, got {type(ids).__name__}. `model.tokenize`, "
+            "`Ragged.from_list` and `jaxseq.from_attention_mask` each make one."
+        )
+    if ids.depth != 1:
+        raise ValueError(f"`{name}` must have one level, got {ids.depth}. Pass its `innermost`.")
+    values, lengths = ids.values, ids.lengths
+    if values.ndim != 1 or not (jnp.issubdtype(values.dtype, jnp.integer) or values.size == 0):
+        raise TypeError(f"`{name}` must be integers [rows], got {values.dtype} {values.shape}.")
+    if not is_traced(lengths):
+        lengths = np.asarray(lengths)
+        if max_length is not None and lengths.max(initial=0) > max_length:
+            raise LengthError(
+                f"Sequence {lengths.argmax()} of `{name}` has {lengths.max()} tokens, but the "
+                f"model has positions for {max_length}."
+            )
+        if not is_traced(values):
+            used = np.asarray(values)[: lengths.sum()]
+            if (unknown := used[(used < 0) | (used >= count)]).size:
+                raise ValueError(f"`{name}` holds {unknown[0]}, but must be in 0 to {count - 1}.")
+    if is_traced(values) and values.dtype.itemsize == 8:  # Narrowing must not wrap into range.
+        values = jnp.minimum(jnp.maximum(values, -1 if values.dtype.kind == "i" else 0), count)
+    ids = ids.with_flat_values(values.astype(np.int32))
+    if like is None:
+        return ids
+    if is_traced(ids, like):
+        same = len(ids) == len(like) and jnp.all(ids.lengths == like.lengths)
+        return ids.with_flat_values(jnp.where(same, ids.values, -1)).with_capacity(like.capacity)
+    if not np.array_equal(ids.lengths, like.lengths):
+        raise LengthError(f"`{name}` must have the lengths of `ids`.")
+    return ids.with_capacity(like.capacity)
+
+
+def call_compiled(
+    fn: Callable[..., Any], model: Model, *batches: Ragged | None, **options: Any
+) -> Any:
+    """Returns `fn(model, *batches, **options)`: an array `[batch, ...]`, or tokens like the first.
+
+    Outside `jit`, capacities and batch sizes are rounded up, so that a new batch seldom compiles.
+    `options` are static, apart from `rngs`.
+    """
+    first = batches[0]
+    assert first is not None
+    if is_traced(batches, jax.lax.neg(0)):  # Under jit even that number is not computed yet.
+        return fn(model, *batches, **options)
+    rngs = options.pop("rngs", None)
+    rounded = [None if x is None else round_up(x) for x in batches]
+    result = _call(fn, tuple(options.items()), model, rngs, rounded)
+    if isinstance(result, Ragged):
+        return first.with_flat_values(first_rows(result.values, first.capacity))
+    return first_rows(result, len(first))
+
+
+def _run(fn: Any, options: Any, model: nnx.Module, rngs: nnx.Rngs | None, batches: Any) -> Any:
+    return fn(model, *batches, **dict(options), rngs=rngs)
+
+
+_call = nnx.jit(_run, static_argnums=(0, 1))
+
+
+def round_up(x: Ragged) -> Ragged:
+    """The same sequences and some empty ones, in a capacity that is a power of two."""
+    lengths = np.zeros(next_power_of_two(len(x)), np.int32)
+    lengths[: len(x)] = x.lengths
+    values = np.zeros((next_power_of_two(max(x.capacity, 16)), *x.values.shape[1:]), x.dtype)
+    values[: x.capacity] = x.values
+    return Ragged(values, lengths, capacity=len(values))
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def first_rows(x: jax.Array, count: int) -> jax.Array:
+    return x if count == x.shape[0] else x[:count]
