@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import jax
 import orbax.checkpoint as ocp
 
+from jaxseq.interop import upgrade_state
 from jaxseq.train import report
 from jaxseq.train.checksums import checksum
 from jaxseq.train.errors import UserError
@@ -80,12 +81,18 @@ class Checkpoints:
 
     def restore(self, step: int, like: State) -> tuple[State, Position] | None:
         """Returns the checkpoint of a step, unless it is gone or damaged."""
-        items = {"state": ocp.args.StandardRestore(like), "position": ocp.args.JsonRestore()}
+
+        def read(name: str, how: ocp.args.CheckpointArgs) -> Any:
+            return self._manager.restore(step, args=ocp.args.Composite(**{name: how}))[name]
+
         try:
-            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
-            state, saved = restored["state"], dict(restored["position"])
-            expected = saved.pop("checksum", None)  # Version 0.1.0 wrote none.
+            saved = dict(read("position", ocp.args.JsonRestore()))
+            expected = saved.pop("checksum", None)
             position = Position(**saved)
+            if expected is None:  # Format 1.
+                state = upgrade_state(read("state", ocp.args.StandardRestore()), like)
+            else:
+                state = read("state", ocp.args.StandardRestore(like))
         except Exception:  # Orbax has no error of its own, and raises all kinds for damaged files.
             return None
         is_sound = position.step == step and expected in (None, _checksum(state, position))

@@ -18,7 +18,8 @@ from jaxseq.train.errors import UserError
 from jaxseq.train.vocabulary import Vocabulary
 from jaxseq.train.writing import PARTIAL, replace_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no checksums, and its weights have the names that `upgrade_state` translates."""
 _LOCK = ".lock"
 _PART_OF_THE_MODEL = ("vocabularies.json",)
 _VOCABULARIES = pydantic.TypeAdapter(dict[str, list[str]])
@@ -47,13 +48,12 @@ class RunFolder:
         with lock:
             if (self.path / "run.json").exists():
                 self._check_same(config, origin)
+                run = self._run()
             else:
-                run = {
-                    "format_version": FORMAT_VERSION,
-                    "config": config.model_dump(),
-                    "origin": origin,
-                }
-                self.write_json("run.json", run)
+                run = {"format_version": None, "config": config.model_dump(), "origin": origin}
+            # An older run is marked too, since whatever training adds to it is in today's format.
+            if run["format_version"] != FORMAT_VERSION:
+                self.write_json("run.json", run | {"format_version": FORMAT_VERSION})
             yield
 
     def config(self) -> Config:
@@ -80,7 +80,7 @@ class RunFolder:
         self.write_json("vocabularies.json", {name: x.tokens for name, x in vocabularies.items()})
 
     def weights(self) -> dict[str, np.ndarray]:
-        """The best weights, if they are as they were written, and so are the files that go with them."""
+        """The best weights, if they and the files that go with them are as they were written."""
         path = self.path / "best.safetensors"
         try:  # It is read in one go, because a run that is training may replace it at any time.
             content = path.read_bytes()
@@ -94,7 +94,7 @@ class RunFolder:
             raise UserError(f"{path}: it is damaged: {error}.") from None
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         expected = self._checksums(weights)
-        stored = expected | (header.get("__metadata__") or {})  # Version 0.1.0 wrote no checksums.
+        stored = expected | (header.get("__metadata__") or {})  # Format 1 has no checksums.
         if stored["weights"] != expected["weights"]:
             raise UserError(f"{path}: it is damaged: its checksum is wrong.")
         if not _could_be_trained(weights):
@@ -133,11 +133,10 @@ class RunFolder:
 
     def _run(self) -> dict[str, Any]:
         run = self._read_json("run.json")
-        if (
-            version := run.get("format_version") if isinstance(run, dict) else None
-        ) != FORMAT_VERSION:
+        version = run.get("format_version") if isinstance(run, dict) else None
+        if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
-                f"{self.path}: it has format {version}, and this jaxseq reads {FORMAT_VERSION}."
+                f"{self.path}: it has format {version}, and this jaxseq reads 1-{FORMAT_VERSION}."
             )
         return run
 

@@ -40,7 +40,7 @@ def train(config: Config, folder: RunFolder) -> None:
         with open_checkpoints(folder.path / "checkpoints") as checkpoints:
             trainer.fit(checkpoints)
         if trainer.writes:
-            weights = folder.weights()
+            weights = trainer.network.read(folder)
             metrics = _present(Predictor(trainer.task, trainer.network, weights), splits)
             metrics["train"] = trainer.position.speed() | {"reading_seconds": reading_seconds}
             trainer.write_log()

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxseq.interop import upgrade_state
 from jaxseq.ragged.array import unchecked
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
@@ -36,6 +37,18 @@ class Network:
     def draw(self) -> Weights:
         """The initial weights, which the config's seed decides."""
         return jax.jit(lambda: _by_name(nnx.state(self._build(), nnx.Param)))()
+
+    def read(self, folder: RunFolder) -> Weights:
+        """A run's best weights, under today's names whatever its format."""
+        weights = folder.weights()
+        try:
+            return upgrade_state(weights, self.shapes)
+        except ValueError as error:
+            cause = str(error).removeprefix("upgrade_state: ")
+            raise UserError(
+                f"{folder.path}: best.safetensors does not fit run.json and vocabularies.json: "
+                + cause.replace("`like`", "the model").replace("`saved`", "the file")
+            ) from None
 
     def bind(self, weights: Weights) -> Any:
         """The model with these weights. Its own random streams are unset: pass it `rngs`."""
@@ -117,13 +130,8 @@ def load_run(path: str | os.PathLike[str]) -> Predictor:
     folder = RunFolder(path)
     config = folder.config()
     task = TASKS[config.task](config, folder.vocabularies())
-    weights = folder.weights()
     network = Network(task)
-    if jax.tree.map(lambda x: x.shape, weights) != jax.tree.map(lambda x: x.shape, network.shapes):
-        raise UserError(
-            f"{folder.path}: best.safetensors does not fit run.json and vocabularies.json."
-        )
-    return Predictor(task, network, weights)
+    return Predictor(task, network, network.read(folder))
 
 
 def _by_name(params: nnx.State) -> Weights:

@@ -1,6 +1,5 @@
 """Damaged files, full disks and closed pipes lose no run, and give no wrong result."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -122,14 +121,6 @@ def test_weights_with_no_checksum_load_unless_they_were_wiped(run):
 def test_training_repairs_a_run_even_if_nobody_reads_its_output(
     training, run, jaxseq_command, monkeypatch
 ):
-    # The settings and checkpoints are as version 0.1.0 wrote them.
-    settings = json.loads((run / "run.json").read_text())
-    del settings["config"]["data"]["exact_labels"]
-    (run / "run.json").write_text(json.dumps(settings))
-    for path in run.glob("checkpoints/*/position/metadata"):
-        position = json.loads(path.read_text())
-        del position["checksum"]
-        path.write_text(json.dumps(position))
     flip_a_bit(run / "best.safetensors")
     for name in "metrics.json", "log.jsonl":
         os.remove(run / name)
