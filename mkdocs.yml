@@ -8,6 +8,7 @@ nav:
   - attention.md
   - decoding.md
   - modules.md
+  - own-model.md
   - migrating.md
   - training.md
   - parallel.md

@@ -23,6 +23,7 @@ INTERFACES = {
         "NNX": "module",
         "Linen": "linen",
         "eager": "eager",
+        "hand-built": "hand_built",
         "vmap": "mapped",
         "exported": "exported",
     }.items()
@@ -76,7 +77,7 @@ def _rows() -> dict[str, Row]:
         others = (
             INTERFACES
             if name in ("lstm-sentences", "encoder-sentences")
-            else dict([*INTERFACES.items()][:1])
+            else {x: INTERFACES[x] for x in (f"{OURS} padded", f"{OURS} hand-built")}
         )
         rows[name] = Row("race", workload, ours | others | PEERS | {SORTED: "pytorch.hand_sorted"})
     wide = {
@@ -101,6 +102,11 @@ def _rows() -> dict[str, Row]:
         "batching-an-epoch": _job("batcher", replace(_LSTM, batch=3200)),
         "tagger-epoch": _job("tagger", _LSTM, "train", rounds=1),
     }
+    rows["map-nearly-empty"] = Row(
+        "jobs",
+        replace(_ENCODER, capacity_factor=16),
+        {OURS: "ours.token_wise", "itself, in a snug buffer": "ours.token_wise_snug"},
+    )
     contenders = {OURS: "operations.ragged", "padded JAX": "operations.padded"}
     for name in _OPERATIONS:
         for batch in (64, 640):

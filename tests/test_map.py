@@ -36,9 +36,9 @@ IN_CHUNKS = {
     "vmap": jax.vmap(lambda token: jnp.outer(token, token)[jnp.argmax(token)]),
     "stack": jax.checkpoint(lambda x: jnp.stack([x, jnp.ones_like(x)], 2).sum(1)),
     "conv": lambda x: lax.conv(x[:, None, :], W[:2, None, :3], (1,), "SAME"),
+    "indexing": lambda x: x[numbers(x), labels_of(x)] + x[np.arange(len(x)), labels_of(x)],
 }
 ON_THE_WHOLE_BUFFER = {
-    "indexing": lambda x: x[numbers(x), labels_of(x)] + x[np.arange(len(x)), labels_of(x)],
     "scatter": lambda x: x.at[numbers(x), labels_of(x)].mul(2.0, unique_indices=True),
     "scan": lambda x: lax.scan(lambda h, w: (jnp.tanh(h + x * w[None]), h), 0 * x, W)[0],
     "lax.map": lambda x: lax.map(jnp.cumsum, x),

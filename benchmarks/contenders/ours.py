@@ -1,12 +1,14 @@
 """jaxseq, through each interface that users call."""
 
+import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import nnx, traverse_util
 
 import jaxseq
 from benchmarks.contenders import in_jax
@@ -99,11 +101,50 @@ def eager(workload: Workload, train: bool) -> Runner:
 
 
 def linen(workload: Workload, train: bool) -> Runner:
-    leaves = jax.tree.leaves_with_path(build_module(workload).params)
-    params = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    # Linen names the items of a list `layers_0`, where NNX nests them.
+    paths = {
+        re.sub(r"/(?=\d)", "_", "/".join(map(str, path))): weight[...]
+        for path, weight in nnx.to_flat_state(nnx.state(build_module(workload), nnx.Param))
+    }
+    params = traverse_util.unflatten_dict(paths, sep="/")
     return _on_ragged(
         workload, train, build_module(workload, jaxseq.linen).apply, {"params": params}
     )
+
+
+def hand_built(workload: Workload, train: bool) -> Runner | None:
+    """The encoder as a user would write it, from Flax's modules, `map` and attention."""
+    if workload.kind != "encoder":
+        return None
+
+    def block(layer: Any, x: jaxseq.Ragged) -> jaxseq.Ragged:
+        attention, mlp = layer.attention, layer.mlp
+        parts = attention.query, attention.key, attention.value
+        heads = x.map(lambda h: [part(h).reshape(len(h), 4, workload.width // 4) for part in parts])
+        attended = jaxseq.dot_product_attention(*heads)
+        x = x + attended.map(lambda h: attention.output(jax.lax.collapse(h, 1)))
+        x = x.map(layer.attention_norm)
+        return (x + x.map(lambda h: mlp.down(nnx.relu(mlp.up(h))))).map(layer.mlp_norm)
+
+    def apply(encoder: Any, x: jaxseq.Ragged) -> jaxseq.Ragged:
+        for layer in encoder.layers:
+            x = block(layer, x)
+        return x
+
+    return _on_ragged(workload, train, apply, build_module(workload))
+
+
+def token_wise(workload: Workload, train: bool) -> Runner:
+    """An MLP through `map`, in a buffer `capacity_factor` times its tokens."""
+
+    def apply(mlp: Any, x: jaxseq.Ragged) -> jaxseq.Ragged:
+        return x.map(lambda h: mlp.down(nnx.relu(mlp.up(h))))
+
+    return _on_ragged(workload, train, apply, build_module(workload).layers[0].mlp)
+
+
+def token_wise_snug(workload: Workload, train: bool) -> Runner:
+    return token_wise(replace(workload, capacity_factor=1), train)
 
 
 def mapped(workload: Workload, train: bool) -> Runner:
