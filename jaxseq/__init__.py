@@ -28,11 +28,18 @@ from jaxseq.ragged.rearrange import (
     sequence_concat,
     sequence_erase,
     sequence_expand,
+    sequence_filter,
     sequence_reshape,
     sequence_reverse,
     sequence_slice,
+    sequence_truncate,
 )
-from jaxseq.ragged.reductions import sequence_pool, sequence_scatter, sequence_softmax
+from jaxseq.ragged.reductions import (
+    sequence_cumsum,
+    sequence_pool,
+    sequence_scatter,
+    sequence_softmax,
+)
 from jaxseq.ragged.windows import sequence_conv, sequence_enumerate, sequence_mask
 from jaxseq.recurrent.cells import (
     GRUParams,
@@ -139,9 +146,11 @@ __all__ = [
     "scan_sequences",
     "sequence_concat",
     "sequence_conv",
+    "sequence_cumsum",
     "sequence_enumerate",
     "sequence_erase",
     "sequence_expand",
+    "sequence_filter",
     "sequence_mask",
     "sequence_pool",
     "sequence_reshape",
@@ -149,6 +158,7 @@ __all__ = [
     "sequence_scatter",
     "sequence_slice",
     "sequence_softmax",
+    "sequence_truncate",
     "sinusoidal_encoding",
     "step_attention",
     "step_transformer",

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseq.core.checks import LengthError, Lengths, invalidate, is_traced, require
+from jaxseq.core.checks import LengthError, Lengths, as_scalar, invalidate, is_traced, require
 from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.levels import lengths_to_offsets, offsets_to_lengths
 
@@ -54,7 +54,11 @@ def create_random_int_lodtensor(
     if low > high:
         raise ValueError(f"create_random_int_lodtensor: `low` {low} exceeds `high` {high}.")
     shape = max(int(np.sum(recursive_seq_lens[-1])), 0), *base_shape
-    return create_lod_tensor(jax.random.randint(key, shape, low, high + 1), recursive_seq_lens)
+    caller = "create_random_int_lodtensor"
+    low, high = as_scalar(caller, "low", low, int), as_scalar(caller, "high", high, int)
+    # One past the largest signed integer fits only in an unsigned one.
+    end = high + 1 if high < 0 else high.astype(f"uint{8 * high.itemsize}") + 1
+    return create_lod_tensor(jax.random.randint(key, shape, low, end), recursive_seq_lens)
 
 
 def recursive_sequence_lengths(x: Ragged) -> list[list[int]]:
@@ -81,13 +85,16 @@ def set_recursive_sequence_lengths(x: Ragged, recursive_seq_lens: Sequence[Lengt
 def has_valid_recursive_sequence_lengths(values: Any, lengths: Sequence[Lengths]) -> Any:
     """Whether each level of `lengths` sums to the entries of the next, and the last to the rows.
 
-    `values` is `[rows, ...]`. The result is a `bool`, or a traced scalar for traced lengths.
+    `values` is `[rows, ...]`, or a `Ragged`, whose tokens count. The result is a `bool`, or a
+    traced scalar for traced lengths.
     """
+    is_ragged = isinstance(values, Ragged)
+    split = set_recursive_sequence_lengths if is_ragged else Ragged.from_nested_lengths
     try:
-        valid = Ragged.from_nested_lengths(values, lengths).is_valid()
+        x = split(values, lengths)
     except LengthError:
         return False
-    return valid if is_traced(lengths) else True
+    return x.is_valid() if is_traced(x.nested_lengths) else True
 
 
 def _as_lists(nested_lengths: Sequence[Lengths]) -> list[list[int]]:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxseq.core.checks import Axes
+from jaxseq.core.checks import Axes, as_array
 from jaxseq.core.loops import vary_like
-from jaxseq.core.numerics import index_tree
+from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype, index_tree
 
 __all__ = ["data_mesh", "mean_over_shards", "replicate", "shard"]
 
@@ -49,7 +49,8 @@ def mean_over_shards(
     def on_device(params: Any, shards: Any) -> jax.Array:
         # Gradients are then summed across devices here, never inside a loop of uneven length.
         sums = fn(vary_like(params, shards), index_tree(shards, 0))
-        total, count = jax.lax.psum(vary_like(sums, shards), mesh.axis_names)
+        dtype = accumulation_dtype(compute_dtype(None, sums))
+        total, count = jax.lax.psum(vary_like(cast(sums, dtype), shards), mesh.axis_names)
         return total / jnp.where(count == 0, 1, count)
 
     whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
@@ -70,6 +71,7 @@ def _check_shards(caller: str, tree: Any, mesh: Mesh) -> None:
 
 def _place(tree: T, sharding: NamedSharding) -> T:
     def place(leaf: Any) -> jax.Array:
+        leaf = as_array(leaf, "jaxseq.parallel", "tree")
         return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
 
     return jax.tree.map(place, tree)

@@ -69,6 +69,9 @@ OPERATIONS = {
         for mode, fn in POOLS.items()
     },
     "softmax": (jaxseq.sequence_softmax, lambda x: np.exp(x) / np.exp(x).sum(0)),
+    "cumsum": (jaxseq.sequence_cumsum, lambda x: x.cumsum(0)),
+    "filter": (lambda x: jaxseq.sequence_filter(x, as_ids(x) > 1), lambda x: x[ids(x) > 1]),
+    "truncate": (lambda x: jaxseq.sequence_truncate(x, 2), lambda x: x[:2]),
     "reverse": (jaxseq.sequence_reverse, lambda x: x[::-1]),
     "concat": (
         lambda x: jaxseq.sequence_concat([sliced(x), x]),

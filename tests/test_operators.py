@@ -130,6 +130,7 @@ def test_each_operation_derives_its_bound():
         lstm = jaxseq.init_lstm(jax.random.key(0), 2, 2)
         return {
             4: [x + 1, x.map(jnp.sin), x[::-1], jaxseq.apply_recurrent(lstm, x)[0]],
+            1: [jaxseq.sequence_truncate(x, 1), jaxseq.sequence_slice(x, 0, 1)],
             8: [jaxseq.sequence_concat([x, x]), jaxseq.sequence_reshape(x, 1)],
             0: [Ragged.from_padded(padded, lengths, capacity=12), x.with_max_length(None)],
         }

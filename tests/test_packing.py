@@ -47,6 +47,18 @@ def test_traced_and_empty_lengths_round_trip(lengths):
     for packed in (traced, concrete):
         restored = jaxseq.pad_packed_sequence(packed, batch_first=True, total_length=4)
         assert_close(restored, (fill_padding(x, lengths, 0), given), 0)
+        assert jaxseq.pad_packed_sequence(packed, batch_first=True)[0].shape[1] == max(lengths)
+
+
+def test_sorted_sequences_need_no_indices_and_padding_may_be_on_the_left():
+    sequences = [normal(0, 3, 2), normal(1, 1, 2)]
+    tensors = list(map(torch.tensor, sequences))
+    theirs = rnn.pack_sequence(tensors)
+    ours = jaxseq.PackedSequence(theirs.data.numpy(), theirs.batch_sizes.numpy())
+    pad = jax.jit(lambda packed: jaxseq.pad_packed_sequence(packed, batch_first=False))
+    assert_close(pad(ours), rnn.pad_packed_sequence(theirs), 0)
+    options = {"batch_first": False, "padding_value": 9, "padding_side": "left"}
+    assert_close(jaxseq.pad_sequence(sequences, **options), rnn.pad_sequence(tensors, **options), 0)
 
 
 def test_what_does_not_fit_is_refused_at_once():

@@ -132,6 +132,7 @@ def test_paddle_names():
 def test_validity_of_concrete_and_traced_lengths(levels, valid):
     check = lod.has_valid_recursive_sequence_lengths
     assert check(np.arange(7), levels) is valid
+    assert check(Ragged(np.arange(7), [7], capacity=9), levels) is valid
     assert jax.jit(check)(np.arange(7), list(map(jnp.array, levels))) == valid
 
 
@@ -146,6 +147,12 @@ def test_arrow():
         [[[1, 2]], [], [[3, 4], [5, 6]]], pyarrow.large_list(pyarrow.list_(pyarrow.float32(), 2))
     )
     assert_close(jaxseq.from_arrow(frames[1:]), Ragged(np.array([[3, 4], [5, 6]]), [0, 2]))
+    for empty in ([], [[], []], [[[]], []]):
+        assert as_lists(jaxseq.from_arrow(pyarrow.array(empty))) == empty
+    coded = pyarrow.ListArray.from_arrays([0, 2, 3], pyarrow.array([7, 8, 7]).dictionary_encode())
+    assert as_lists(jaxseq.from_arrow(coded)) == [[7, 8], [7]]
+    with pytest.raises(ValueError, match="does not fit"):
+        jaxseq.from_arrow(pyarrow.array([[2**40]]))
     with pytest.raises(ValueError, match="level 1 has 1 nulls"):
         jaxseq.from_arrow(pyarrow.array([[1, None]]))
 

@@ -135,7 +135,19 @@ def as_array(values: Any, caller: str = "jaxseq", name: str = "values") -> HostO
         return values
     if is_traced(values):
         return jnp.asarray(values)
-    check_integer_range(caller, name, array := np.asarray(values))
+    check_integer_range(caller, name, array := on_host(caller, name, values))
+    return array
+
+
+def on_host(caller: str, name: str, values: Any) -> np.ndarray:
+    """`np.asarray`, which however makes floats or objects of integers that no dtype holds."""
+    array = np.asarray(values)
+    if isinstance(values, list | tuple) and array.dtype.kind in "fO" and array.size:
+        first = np.asarray(values[:1], object).flat[0]  # Spares a list of floats the full search.
+        if type(first) is int and all(type(x) is int for x in np.asarray(values, object).flat):
+            if np.min(values) < 0 or np.max(array) >= 2**64:
+                raise ValueError(f"{caller}: `{name}` holds integers that do not fit in 64 bits.")
+            return np.asarray(values, np.uint64)
     return array
 
 
@@ -144,14 +156,22 @@ def check_integer_range(caller: str, name: str, array: object) -> None:
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "iu":
         return
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype == array.dtype:
-        return
-    for extreme in int(array.min(initial=0)), int(array.max(initial=0)):
-        if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-            raise ValueError(
-                f"{caller}: `{name}` holds {extreme}, which does not fit in JAX's {dtype}. "
-                "Turn on `jax_enable_x64` to keep 64-bit integers."
-            )
+    if dtype != array.dtype and not (held := representable(array, dtype)).all():
+        raise ValueError(
+            f"{caller}: `{name}` holds {np.asarray(array)[~held][0]}, which does not fit in JAX's "
+            f"{dtype}. Turn on `jax_enable_x64` to keep 64-bit integers."
+        )
+
+
+def representable(integers: HostOrDevice, dtype: DTypeLike) -> HostOrDevice:
+    """Which of `integers` lie in the range where `dtype` has every integer."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        high = 2 ** (jnp.finfo(dtype).nmant + 1)
+        low = -high
+    else:
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    own, same = jnp.iinfo(integers.dtype), integers.dtype.type
+    return (integers >= same(max(low, own.min))) & (integers <= same(min(high, own.max)))
 
 
 def as_scalar(caller: str, name: str, value: Any, dtype: DTypeLike) -> HostOrDevice:
@@ -208,11 +228,17 @@ def as_integers(axes: Axes, name: str, integers: Lengths, shape: str) -> HostOrD
 
     The result is signed and has at least 32 bits.
     """
-    array = jnp.asarray(integers) if is_traced(integers) else np.asarray(integers)
+    array = _replicated(jnp.asarray(integers)) if is_traced(integers) else np.asarray(integers)
     if array.size == 0 and not is_traced(array.shape):  # An empty list has no dtype of its own.
         array = np.zeros(array.shape, np.int32)
     axes.check(name, array, shape, jnp.integer)
     return array if array.dtype == np.int32 else as_indices(array)
+
+
+def _replicated(array: jax.Array) -> jax.Array:
+    """Explicit mesh axes forbid the slices and running sums that index arithmetic is made of."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
 
 def as_lengths(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxseq.core.checks import LengthError, check_sizes
+from jaxseq.core.checks import LengthError, as_array, check_sizes
 from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.levels import MaxLength, as_bound, extend, per_level
 from jaxseq.ragged.lists import list_depth
@@ -199,7 +199,7 @@ def _deal(
 
 
 def _columns(examples: Sequence[Any], ragged: Mapping[str, Budget]) -> dict[str, list[Any]]:
-    names = {*ragged, *(examples[0] if examples and isinstance(examples[0], Mapping) else ())}
+    names = {*ragged, *(examples[0] if len(examples) and isinstance(examples[0], Mapping) else ())}
     for index, example in enumerate(examples):
         if not isinstance(example, Mapping) or example.keys() != names:
             found = sorted(example) if isinstance(example, Mapping) else type(example).__name__
@@ -209,6 +209,7 @@ def _columns(examples: Sequence[Any], ragged: Mapping[str, Budget]) -> dict[str,
 
 def _stack(name: str, column: Sequence[Any]) -> np.ndarray:
     try:
-        return np.asarray(column)
+        np.shape(column)
     except ValueError:
         raise ValueError(f"Batcher: `{name}` varies in shape, so it needs a `capacity`.") from None
+    return as_array(column, "Batcher", name)

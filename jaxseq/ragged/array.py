@@ -207,7 +207,8 @@ class Ragged(TokenArray):
         message = "Ragged.take: {n} of `indices` lie outside the batch of {batch}."
         valid = checks.require(outside == 0, message, n=outside, batch=batch)
         room = levels.per_level("Ragged.take", "capacity", capacity, self.depth)
-        return take_sequences(self, rows + (rows < 0) * batch, valid, room)
+        rows = checks.numpy_for(rows, batch).where(rows < 0, rows + batch, rows)
+        return take_sequences(self, rows, valid, room)
 
     def __getitem__(self, index: Any) -> Any:
         """An integer gives one sequence. A slice or an array of integers gives a `Ragged`."""

@@ -1,9 +1,11 @@
 """The rules that tie one level of lengths to the entries below it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxseq.core.checks import (
@@ -12,6 +14,7 @@ from jaxseq.core.checks import (
     LengthError,
     Lengths,
     as_integers,
+    as_lengths,
     check_sizes,
     invalidate,
     is_traced,
@@ -19,7 +22,7 @@ from jaxseq.core.checks import (
     require,
 )
 from jaxseq.core.compiling import compiled
-from jaxseq.ragged.segments import arange, take_rows
+from jaxseq.ragged.segments import add_rows, arange, take_rows
 
 Capacity: TypeAlias = int | Sequence[int | None] | None
 """Room for rows, or for the entries under each level, outermost first and ending with rows."""
@@ -51,6 +54,12 @@ def as_bound(caller: str, max_length: int | None) -> int | None:
         return max_length
     check_sizes(caller, minimum=0, max_length=max_length)
     return min(int(max_length), np.iinfo(np.int32).max)
+
+
+def tightest(bounds: Sequence[int | None]) -> int | None:
+    """The least of the bounds that are set."""
+    given = [bound for bound in bounds if bound is not None]
+    return as_bound("jaxseq", functools.reduce(jax.core.min_dim, given)) if given else None
 
 
 def check_same(both: str, ours: list[HostOrDevice], theirs: list[HostOrDevice]) -> HostOrDevice:
@@ -132,7 +141,8 @@ def lengths_to_offsets(lengths: Lengths) -> HostOrDevice:
     """
     lengths = as_integers(Axes("lengths_to_offsets"), "lengths", lengths, "batch")
     xp = numpy_for(lengths)
-    return xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths, dtype=np.int32)])
+    offsets = xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths)])
+    return offsets if xp is np and offsets.max() >= 2**31 else offsets.astype(np.int32)
 
 
 def offsets_to_lengths(offsets: Lengths) -> HostOrDevice:
@@ -143,7 +153,9 @@ def offsets_to_lengths(offsets: Lengths) -> HostOrDevice:
     valid = require(given[0] == 0, "`offsets` must start with 0, got {n}.", n=given[0])
     falls = (given[1:] < given[:-1]).sum()
     valid &= require(falls == 0, "`offsets` must never fall, but do {n} times.", n=falls)
-    return invalidate((given[1:] - given[:-1]).astype(np.int32), valid)
+    return invalidate(
+        as_lengths(Axes("offsets_to_lengths"), "lengths", given[1:] - given[:-1]), valid
+    )
 
 
 def count_segments(axes: Axes, segment_ids: Any, num_segments: int) -> HostOrDevice:
@@ -157,7 +169,7 @@ def count_segments(axes: Axes, segment_ids: Any, num_segments: int) -> HostOrDev
     valid = require(outside == 0, message, limit=num_segments, n=outside)
     valid &= require(falls == 0, where + " must be sorted, but fall {n} times.", n=falls)
     if is_traced(ids):
-        counts = numpy_for(ids).zeros(num_segments, np.int32).at[ids].add(1, mode="drop")
+        counts = add_rows(jnp.zeros(num_segments, jnp.int32), ids, jnp.int32(1))
     else:
         counts = np.bincount(ids, minlength=num_segments)[:num_segments].astype(np.int32)
     return invalidate(counts, valid)

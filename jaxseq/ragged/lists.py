@@ -5,8 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxseq.core.checks import HostOrDevice, as_array, is_traced, numpy_for
+from jaxseq.core.checks import HostOrDevice, as_array, is_traced, numpy_for, on_host
 
 MAX_DEPTH = 32
 
@@ -56,11 +57,14 @@ def _is_sequence(entry: Any) -> bool:
 
 
 def _concatenate(caller: str, sequences: list[Any], dtype: Any) -> HostOrDevice:
-    convert = as_array if any(map(is_traced, sequences)) else np.asarray
+    traced = any(map(is_traced, sequences))
     # An empty list says nothing of the tokens' shape or dtype. An empty array does, if alone.
     chosen = {i: s for i, s in enumerate(sequences) if len(s)}
     chosen = chosen or {i: s for i, s in enumerate(sequences) if hasattr(s, "dtype")}
-    arrays = {i: convert(sequence) for i, sequence in chosen.items()}
+    arrays = {
+        i: as_array(tokens, caller, "sequences") if traced else on_host(caller, "sequences", tokens)
+        for i, tokens in chosen.items()
+    }
     if not arrays:
         return np.zeros(0, dtype or np.float32)
     first = min(arrays)
@@ -70,5 +74,22 @@ def _concatenate(caller: str, sequences: list[Any], dtype: Any) -> HostOrDevice:
                 f"{caller}: the tokens of sequence {index} have shape {array.shape[1:]}, "
                 f"but those of sequence {first} have shape {arrays[first].shape[1:]}."
             )
-    values = numpy_for(arrays).concatenate(list(arrays.values()))
-    return values if dtype is None else values.astype(dtype)
+    parts, dtypes = list(arrays.values()), {array.dtype for array in arrays.values()}
+    if dtype is None and np.dtype(np.uint64) in dtypes and all(x.kind in "iu" for x in dtypes):
+        dtype = np.uint64  # With signed integers beside them, NumPy would make floats.
+    if dtype is not None:
+        parts = [_cast(caller, part, dtype) for part in parts]
+    return numpy_for(parts).concatenate(parts)
+
+
+def _cast(caller: str, tokens: HostOrDevice, dtype: DTypeLike) -> HostOrDevice:
+    """Casts tokens. Floats may round, but an integer dtype must hold each one as it is."""
+    if is_traced(tokens):
+        return tokens.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        cast = tokens.astype(dtype)
+    if cast.dtype.kind in "iu" and (changed := cast != tokens).any():
+        raise ValueError(
+            f"{caller}: a token is {tokens[changed][0]}, which {cast.dtype} cannot hold."
+        )
+    return cast

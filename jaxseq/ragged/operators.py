@@ -271,18 +271,23 @@ def _with_rank(rank: int, rows: Array) -> Array:
     return jnp.expand_dims(rows, tuple(range(1, 1 + rank - rows.ndim)))
 
 
+def _sum_all(values: Array) -> Array:
+    return values.sum(dtype=values.dtype)
+
+
 @compiled()
 def _sum(x: Structure) -> tuple[Array, Array | None]:
     segments = segments_of(x)
     tokens = select_rows(arange(x.capacity) < segments.total, x.values)
-    total, fitting = sums.add_up(lambda values: values.sum(dtype=values.dtype), tokens)
+    total, fitting = sums.add_up(_sum_all, tokens)
     return poison(total, segments.valid), fitting
 
 
 @compiled()
 def _mean(x: Structure) -> Array:
     segments, dtype = segments_of(x), accumulation_dtype(x.values.dtype)
-    tokens = select_rows(arange(x.capacity) < segments.total, x.values).astype(dtype)
+    tokens = select_rows(arange(x.capacity) < segments.total, x.values)
     count = segments.total.astype(jnp.finfo(dtype).dtype) * math.prod(tokens.shape[1:])
-    mean = sums.round_like(tokens.sum() / jnp.maximum(count, 1), x.values)
+    total = sums.add_as_floats(_sum_all, tokens)
+    mean = sums.round_like(total / jnp.maximum(count, 1), x.values)
     return poison(mean, segments.valid)

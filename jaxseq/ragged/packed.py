@@ -1,7 +1,7 @@
 """PyTorch's `PackedSequence` and the functions that go with it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jaxseq.core.checks import (
     as_array,
     as_integers,
     as_lengths,
+    check_choice,
+    check_integer_range,
     invalidate,
     is_traced,
     numpy_for,
@@ -21,23 +23,45 @@ from jaxseq.core.checks import (
 )
 from jaxseq.core.compiling import compiled
 from jaxseq.ragged.array import Ragged, segments_of, unchecked
+from jaxseq.ragged.rearrange import sequence_reverse
 from jaxseq.ragged.segments import Segments, arange, offsets_of, poison, put_rows, take_rows
 
 
-class PackedSequence(NamedTuple):
+class _Parts(NamedTuple):
+    data: Array
+    batch_sizes: Array
+    sorted_indices: Array
+    unsorted_indices: Array
+
+
+class PackedSequence(_Parts):
     """Sequences in PyTorch's time-major order: all first tokens, then all second ones, and so on.
 
     Attributes:
         data: The tokens, `[rows, ...]`, longest sequence first within each time step.
         batch_sizes: How many sequences reach each time step, `[time]`.
-        sorted_indices: The sequences from longest to shortest, `[batch]`.
-        unsorted_indices: The rank of each sequence in that order, `[batch]`.
+        sorted_indices: The sequences from longest to shortest, `[batch]`. As in PyTorch, `None`
+            says that they are in that order already.
+        unsorted_indices: The rank of each sequence in that order, `[batch]`, or `None`.
     """
 
-    data: Array
-    batch_sizes: Array
-    sorted_indices: Array
-    unsorted_indices: Array
+    __slots__ = ()
+
+    def __new__(
+        cls, data: Any, batch_sizes: Any, sorted_indices: Any = None, unsorted_indices: Any = None
+    ) -> Self:
+        # The indices are filled in here, because under jit only their shape tells the batch size.
+        # JAX also rebuilds this tuple around leaves that are not arrays.
+        if sorted_indices is None and _is_concrete_vector(batch_sizes):
+            sorted_indices = np.arange(np.asarray(batch_sizes)[:1].sum(), dtype=np.int32)
+        if unsorted_indices is None and _is_concrete_vector(sorted_indices):
+            unsorted_indices = np.argsort(np.asarray(sorted_indices)).astype(np.int32)
+        return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
+
+
+def _is_concrete_vector(x: Any) -> bool:
+    listed = isinstance(x, list | tuple) or hasattr(x, "__array__")
+    return listed and not is_traced(x) and np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"
 
 
 def pack_padded_sequence(padded: Any, lengths: Lengths, *, batch_first: bool) -> PackedSequence:
@@ -51,7 +75,7 @@ def pack_padded_sequence(padded: Any, lengths: Lengths, *, batch_first: bool) ->
         >>> packed.data.tolist(), packed.batch_sizes.tolist()
         ([2, 1, 3], [2, 1])
     """
-    axes, padded = Axes("pack_padded_sequence"), as_array(padded)
+    axes, padded = Axes("pack_padded_sequence"), as_array(padded, "pack_padded_sequence", "padded")
     axes.check("padded", padded, "batch time ..." if batch_first else "time batch ...", None)
     lengths = as_lengths(axes, "lengths", lengths, at_most=axes["time"])
     padded = padded if batch_first else padded.swapaxes(0, 1)
@@ -68,10 +92,16 @@ def pad_packed_sequence(
     padding_value: Any = 0,
     total_length: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `[batch, time, ...]` or `[time, batch, ...]`, and the lengths `[batch]`."""
-    x = unpack(check_packed(Axes("pad_packed_sequence"), "packed", packed))
-    time = packed.batch_sizes.shape[0] if total_length is None else total_length
-    padded = x.to_padded(time, fill_value=padding_value)
+    """Returns `[batch, time, ...]` or `[time, batch, ...]`, and the lengths `[batch]`.
+
+    `time` defaults to the longest length or, if that is traced, to the size of `batch_sizes`.
+    """
+    packed = check_packed(Axes("pad_packed_sequence"), "packed", packed)
+    x, sizes = unpack(packed), packed.batch_sizes
+    longest = sizes.shape[0] if is_traced(sizes) else int(np.count_nonzero(sizes))
+    padded = x.to_padded(
+        longest if total_length is None else total_length, fill_value=padding_value
+    )
     return (padded if batch_first else padded.swapaxes(0, 1)), x.lengths
 
 
@@ -90,11 +120,18 @@ def unpack_sequence(packed: PackedSequence) -> list[jax.Array]:
 
 
 def pad_sequence(
-    sequences: Sequence[Any], *, batch_first: bool, padding_value: Any = 0
+    sequences: Sequence[Any],
+    *,
+    batch_first: bool,
+    padding_value: Any = 0,
+    padding_side: Literal["right", "left"] = "right",
 ) -> jax.Array:
     """Stacks arrays `[length, ...]` into `[batch, longest, ...]` or `[longest, batch, ...]`."""
+    check_choice("pad_sequence", "padding_side", padding_side, ("right", "left"))
+    step = -1 if padding_side == "left" else 1
     x = Ragged.from_list(sequences, depth=1)
-    padded = x.to_padded(int(x.lengths.max(initial=0)), fill_value=padding_value)
+    x = sequence_reverse(x) if step < 0 else x
+    padded = x.to_padded(int(x.lengths.max(initial=0)), fill_value=padding_value)[:, ::step]
     return padded if batch_first else padded.swapaxes(0, 1)
 
 
@@ -106,6 +143,7 @@ def check_packed(axes: Axes, name: str, packed: PackedSequence) -> PackedSequenc
         )
     own, where = Axes(axes.caller), f"{axes.caller}: `{name}"
     own.check(f"{name}.data", packed.data, "rows ...", None)
+    check_integer_range(axes.caller, f"{name}.data", packed.data)
     sizes = as_integers(own, f"{name}.batch_sizes", packed.batch_sizes, "time")
     order = as_integers(own, f"{name}.sorted_indices", packed.sorted_indices, "batch")
     ranks = as_integers(own, f"{name}.unsorted_indices", packed.unsorted_indices, "batch")

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxseq.core.checks import (
     Axes,
+    HostOrDevice,
     Lengths,
     as_array,
     as_integers,
@@ -17,9 +19,12 @@ from jaxseq.core.checks import (
     check_type,
     invalidate,
     is_traced,
+    numpy_for,
+    representable,
     require,
 )
 from jaxseq.core.compiling import compiled
+from jaxseq.core.numerics import compute_dtype
 from jaxseq.ragged import layouts, levels
 from jaxseq.ragged.array import (
     Ragged,
@@ -28,15 +33,17 @@ from jaxseq.ragged.array import (
     segments_of,
     unchecked,
 )
+from jaxseq.ragged.operators import same_lengths
 from jaxseq.ragged.segments import (
     arange,
     fits,
     offsets_of,
+    peek_rows,
     poison,
     select_rows,
     take_rows,
 )
-from jaxseq.ragged.structure import take_sequences, with_level, with_tokens
+from jaxseq.ragged.structure import known_lengths, take_sequences, with_level
 
 
 def sequence_reverse(x: Ragged) -> Ragged:
@@ -68,8 +75,9 @@ def sequence_concat(batches: Sequence[Ragged]) -> Ragged:
         if x.depth > 1:
             both = f"sequence_concat: the outer levels of `batches[0]` and `batches[{index}]`"
             valid &= levels.check_same(both, first.nested_lengths[:-1], x.nested_lengths[:-1])
-    joined = _concat(inner, valid)
-    concrete = not is_traced([x.lengths for x in inner], valid)
+    inner, exact = _in_one_dtype(inner)
+    joined = _concat(inner, valid & exact)
+    concrete = not is_traced([x.lengths for x in inner], valid, exact)
     lengths = _sum_lengths(inner, np) if concrete else joined.lengths
     bounds = [x.max_length for x in inner if x.max_length is not None]
     bound = levels.as_bound(axes.caller, sum(bounds)) if len(bounds) == len(inner) else None
@@ -79,21 +87,63 @@ def sequence_concat(batches: Sequence[Ragged]) -> Ragged:
 def sequence_slice(x: Ragged, offsets: Lengths | int, lengths: Lengths | int) -> Ragged:
     """Keeps `lengths[i]` tokens `[...]` of sequence i, from its position `offsets[i]`.
 
-    Each is `[batch]`, or one Python integer for all. The capacity stays the same.
+    Each is `[batch]`, or one integer for all. The capacity stays the same.
     """
     axes = Axes("sequence_slice")
     inner = innermost_of(axes, "x", x)
+    bounds = [inner.max_length, lengths if isinstance(lengths, int | np.integer) else None]
     offsets, lengths = (
-        as_lengths(axes, name, inner.lengths * 0 + given if isinstance(given, int) else given)
+        as_lengths(axes, name, _for_each(given, axes["batch"]))
         for name, given in (("offsets", offsets), ("lengths", lengths))
     )
-    beyond = ((offsets < 0) | (lengths > inner.lengths - offsets) | (inner.lengths < 0)).sum()
+    whole = known_lengths(axes.caller, inner)
+    beyond = ((offsets < 0) | (lengths > whole - offsets) | (whole < 0)).sum()
     message = "sequence_slice: {n} slices reach beyond the end of their sequence."
     lengths = invalidate(lengths, require(beyond == 0, message, n=beyond))
     values = layouts.gather_spans(
         inner.values, inner.offsets[:-1] + offsets, lengths, inner.capacity
     )
-    return with_tokens(x, values, lengths)
+    return replace_innermost(x, unchecked(values, lengths, levels.tightest(bounds)))
+
+
+def sequence_truncate(x: Ragged, max_length: int) -> Ragged:
+    """Keeps the first `max_length` tokens `[...]` of each sequence, and makes that its bound.
+
+    The capacity shrinks if it is more than the sequences can now fill.
+
+    Example:
+        >>> jaxseq.sequence_truncate(jaxseq.Ragged.from_list([[1, 2, 3, 4], [5]]), 2)
+        Ragged([[1, 2], [5]], dtype=int32, capacity=4)
+    """
+    axes = Axes("sequence_truncate")
+    inner = innermost_of(axes, "x", x)
+    check_sizes(axes.caller, minimum=0, max_length=max_length)
+    limit = levels.as_bound(axes.caller, max_length)
+    lengths = known_lengths(axes.caller, inner)
+    lengths = numpy_for(lengths, limit).minimum(lengths, limit)
+    capacity = jax.core.min_dim(inner.capacity, axes["batch"] * limit)
+    values = layouts.gather_spans(inner.values, inner.offsets[:-1], lengths, capacity)
+    bound = levels.tightest([inner.max_length, limit])
+    return replace_innermost(x, unchecked(values, lengths, bound))
+
+
+def sequence_filter(x: Ragged, keep: Ragged) -> Ragged:
+    """Keeps the tokens `[...]` for which `keep`, a `Ragged` of booleans, is true.
+
+    `keep` has the lengths of `x`, and any capacity. The result has the capacity of `x`.
+
+    Example:
+        >>> x = jaxseq.Ragged.from_list([[1, 5, 2], [7]])
+        >>> jaxseq.sequence_filter(x, x < 3)
+        Ragged([[1, 2], []], dtype=int32, capacity=4)
+    """
+    axes = Axes("sequence_filter")
+    inner = innermost_of(axes, "x", x)
+    check_type(axes.caller, "keep", keep, Ragged)
+    axes.check("keep", keep.flat_values, "keep_rows", jnp.bool_)
+    same = same_lengths("sequence_filter: `x` and `keep`", x, keep)
+    inner = with_level(inner, inner.values, invalidate(inner.lengths, same))
+    return replace_innermost(x, keep_tokens(inner, levels.resize(keep.flat_values, inner.capacity)))
 
 
 def sequence_expand(
@@ -119,7 +169,7 @@ def sequence_expand(
     y = _down_to(y, ref_level % y.depth)
     counts = innermost_of(axes, "y", y)
     if not isinstance(x, Ragged):
-        axes.check("x", x := as_array(x), "batch ...", None)
+        axes.check("x", x := as_array(x, axes.caller, "x"), "batch ...", None)
         return y.with_flat_values(_spread(x, counts))
     x, room = innermost_of(axes, "x", x), [capacity]
     rows: Any
@@ -145,7 +195,12 @@ def sequence_erase(x: Ragged, tokens: Any) -> Ragged:
     """
     axes = Axes("sequence_erase")
     inner = innermost_of(axes, "x", x, "", jnp.integer)
-    return replace_innermost(x, _erase(inner, as_integers(axes, "tokens", tokens, "count")))
+    as_integers(axes, "tokens", tokens, "count")
+    tokens = jnp.asarray(tokens) if is_traced(tokens) else np.asarray(tokens)
+    if tokens.shape[0] == 0:
+        tokens = np.zeros(0, np.int32)
+    dtype = jax.dtypes.canonicalize_dtype(inner.dtype)
+    return replace_innermost(x, _erase(inner, tokens.astype(dtype), representable(tokens, dtype)))
 
 
 def sequence_reshape(x: Ragged, features: int) -> Ragged:
@@ -156,7 +211,7 @@ def sequence_reshape(x: Ragged, features: int) -> Ragged:
     axes = Axes("sequence_reshape")
     check_sizes(axes.caller, features=features)
     inner = innermost_of(axes, "x", x, "width")
-    sizes = inner.lengths * axes["width"]
+    sizes = known_lengths(axes.caller, inner) * axes["width"]
     uneven = (sizes % features != 0).sum()
     message = "sequence_reshape: {n} sequences do not divide into tokens of {features} features."
     valid = require(uneven == 0, message, n=uneven, features=features)
@@ -164,6 +219,26 @@ def sequence_reshape(x: Ragged, features: int) -> Ragged:
     bound = None if inner.max_length is None else inner.max_length * axes["width"] // features
     values = _reshape(inner.values, lengths, features)
     return replace_innermost(x, unchecked(values, lengths, levels.as_bound(axes.caller, bound)))
+
+
+def _for_each(given: Lengths | int, batch: int) -> Lengths:
+    one = isinstance(given, int) or getattr(given, "ndim", None) == 0
+    return numpy_for(given, batch).broadcast_to(given, (batch,)) if one else given
+
+
+def _in_one_dtype(batches: list[Ragged]) -> tuple[list[Ragged], HostOrDevice]:
+    """Casts the batches to their common dtype, and requires that it holds their integers."""
+    if len({x.dtype for x in batches}) == 1:
+        return batches, True
+    # Lists without a token have no dtype of their own, so an empty batch has no say.
+    filled = [x for x in batches if x.capacity != 0 and (is_traced(x.lengths) or x.lengths.any())]
+    dtype, valid = compute_dtype(None, [x.values for x in filled or batches]), True
+    for x in filled:
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            exact = select_rows(x.mask, representable(x.values, dtype), True).all()
+            message = f"sequence_concat: {dtype} cannot hold the {x.dtype} tokens. Cast them first."
+            valid &= require(exact, message, error=ValueError)
+    return [x.astype(dtype) for x in batches], valid
 
 
 def _down_to(y: Ragged, level: int) -> Ragged:
@@ -205,19 +280,24 @@ def _concat(batches: list[Ragged], valid: Array) -> Ragged:
 
 
 @compiled()
-def _erase(x: Ragged, tokens: Array) -> Ragged:
-    return keep_tokens(x, ~(x.values[:, None] == tokens[None, :]).any(1))
+def _erase(x: Ragged, tokens: Array, possible: Array) -> Ragged:
+    """Tokens that are not `possible` in the dtype of `x` have wrapped, and must match nothing."""
+    if tokens.shape[0] == 0:
+        return keep_tokens(x, jnp.ones(x.capacity, bool))
+    tokens = jnp.sort(jnp.where(possible, tokens, tokens[jnp.argmax(possible)]))
+    nearest = peek_rows(tokens, jnp.searchsorted(tokens, x.values))
+    return keep_tokens(x, (nearest != x.values) | ~possible.any())
 
 
+@compiled()
 def keep_tokens(x: Ragged, keep: Array) -> Ragged:
     """Removes from a batch of depth 1 the rows where `keep` is false."""
     segments = segments_of(x)
     keep &= segments.live
     kept = offsets_of(keep)
     lengths = kept[segments.starts + segments.lengths] - kept[segments.starts]
-    return with_level(
-        x, layouts.compact(x.values, keep, x.capacity), invalidate(lengths, segments.valid)
-    )
+    values = poison(layouts.compact(x.values, keep, x.capacity), segments.valid)
+    return with_level(x, values, invalidate(lengths, segments.valid))
 
 
 @compiled("features")

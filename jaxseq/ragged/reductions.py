@@ -10,11 +10,11 @@ from jaxtyping import Array
 
 from jaxseq.core.checks import Axes, as_array, check_choice, invalidate
 from jaxseq.core.compiling import compiled
-from jaxseq.core.numerics import accumulation_dtype
-from jaxseq.ragged import levels
+from jaxseq.core.numerics import accumulation_dtype, compute_dtype
+from jaxseq.ragged import levels, sums
 from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of
 from jaxseq.ragged.forms import RaggedForm, check_alike, check_tokens
-from jaxseq.ragged.segments import Segments, add_rows, peek_rows, poison, select_rows, take_rows
+from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison, select_rows, take_rows
 from jaxseq.ragged.structure import with_tokens
 
 PoolMode: TypeAlias = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
@@ -31,7 +31,21 @@ def sequence_pool(x: Ragged, mode: PoolMode) -> Any:
         [1.5, 0.0, 5.0]
     """
     check_choice("sequence_pool", "mode", mode, get_args(PoolMode))
-    return replace_innermost(x, _pool(innermost_of(Axes("sequence_pool"), "x", x), mode))
+    pooled, fitting = _pool(innermost_of(Axes("sequence_pool"), "x", x), mode)
+    sums.check_overflow("sequence_pool", pooled, fitting)
+    return replace_innermost(x, pooled)
+
+
+def sequence_cumsum(x: Ragged) -> Ragged:
+    """Replaces each token `[...]` by the sum of its sequence up to it.
+
+    Example:
+        >>> jaxseq.sequence_cumsum(jaxseq.Ragged.from_list([[1, 2, 3], [], [4, 5]]))
+        Ragged([[1, 3, 6], [], [4, 9]], dtype=int32, capacity=5)
+    """
+    totals, fitting = _cumsum(innermost_of(Axes("sequence_cumsum"), "x", x))
+    sums.check_overflow("sequence_cumsum", totals, fitting)
+    return with_tokens(x, totals)
 
 
 def sequence_softmax(x: Ragged) -> Ragged:
@@ -51,48 +65,55 @@ def sequence_scatter(base: Any, indices: Ragged, updates: Ragged) -> jax.Array:
         >>> jaxseq.sequence_scatter(jnp.zeros((2, 3)), indices, updates).tolist()
         [[0.0, 0.0, 3.0], [5.0, 0.0, 0.0]]
     """
-    axes, base = Axes("sequence_scatter"), as_array(base)
+    axes, base = Axes("sequence_scatter"), as_array(base, "sequence_scatter", "base")
     token = " ".join(f"axis{axis}" for axis in range(2, base.ndim))
     axes.check("base", base, f"batch width {token}", None)
     indices = innermost_of(axes, "indices", indices, "", jnp.integer)
     updates = innermost_of(axes, "updates", updates, token)
-    if jnp.result_type(base, updates.values) != jnp.result_type(base):
+    if compute_dtype(None, base, updates.values) != compute_dtype(None, base):
         raise TypeError(
             f"sequence_scatter: `updates` of {updates.values.dtype} do not fit in a `base` of "
             f"{base.dtype}."
         )
     valid = check_alike(axes, ("indices", "updates"), RaggedForm(indices), RaggedForm(updates))
     valid &= check_tokens(axes, "indices", RaggedForm(indices), axes["width"])
-    return _scatter(
-        base, with_tokens(indices, indices.values, invalidate(indices.lengths, valid)), updates
-    )
+    indices = with_tokens(indices, indices.values, invalidate(indices.lengths, valid))
+    added, fitting = _scatter(base, indices, updates)
+    sums.check_overflow(axes.caller, added, fitting)
+    return added
 
 
 def sum_rows(values: Array, segments: Segments) -> Array:
     """Sums each sequence's rows, in at least 32 bits."""
-    dtype = jnp.promote_types(values.dtype, jnp.int32)
-    dtype = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    zeros = jnp.zeros((*segments.lengths.shape, *values.shape[1:]), dtype)
-    return add_rows(zeros, segments.ids, values.astype(dtype))
+    return segments.sum(values.astype(sums.sum_dtype(values.dtype)))
 
 
 @compiled("mode")
-def _pool(x: Ragged, mode: PoolMode) -> Array:
-    values, segments = x.values, segments_of(x)
+def _pool(x: Ragged, mode: PoolMode) -> tuple[Array, Array | None]:
+    values, segments, fitting = x.values, segments_of(x), None
     lengths, filled = segments.lengths, segments.lengths > 0
     if mode in ("first", "last"):
         pooled = take_rows(values, segments.starts + (mode == "last") * (lengths - 1), filled)
     elif mode in ("max", "min"):
         pooled = select_rows(filled, _extreme(values, segments, mode))
+    elif mode == "sum":
+        pooled, fitting = sums.add_up(segments.sum, values)
     else:
-        pooled = sum_rows(values, segments)
-        if mode != "sum":
-            counts = jnp.maximum(lengths, 1).astype(accumulation_dtype(pooled.dtype))
-            counts = counts if mode == "mean" else jnp.sqrt(counts)
-            pooled /= jnp.expand_dims(counts, tuple(range(1, values.ndim)))
-        if jnp.issubdtype(values.dtype, jnp.floating):
-            pooled = pooled.astype(values.dtype)
-    return poison(pooled, segments.valid)
+        pooled = sums.add_as_floats(segments.sum, values)
+        counts = jnp.maximum(lengths, 1).astype(jnp.finfo(pooled.dtype).dtype)
+        counts = counts if mode == "mean" else jnp.sqrt(counts)
+        pooled /= jnp.expand_dims(counts, tuple(range(1, values.ndim)))
+        pooled = sums.round_like(pooled, values)
+    return poison(pooled, segments.valid), fitting
+
+
+@compiled()
+def _cumsum(x: Ragged) -> tuple[Array, Array | None]:
+    segments = segments_of(x)
+    # Each spare row is a sum of its own, which is zero.
+    add = partial(sums.running_sums, restarts=(segments.positions == 0) | ~segments.live)
+    totals, fitting = sums.add_up(add, select_rows(segments.live, x.values))
+    return poison(totals, segments.valid), fitting
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -113,7 +134,8 @@ def _(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
         return extreme, jnp.zeros(extreme.shape, jax.dtypes.float0)
     hit = values == segments.spread(extreme)
     tangent = sum_rows(jnp.where(hit, tangents[0], 0), segments)
-    return extreme, (tangent / jnp.maximum(sum_rows(hit, segments), 1)).astype(values.dtype)
+    ties = jnp.maximum(sum_rows(hit, segments), 1).astype(tangent.dtype)
+    return extreme, (tangent / ties).astype(values.dtype)
 
 
 @compiled()
@@ -129,11 +151,19 @@ def _softmax(x: Ragged) -> Array:
 
 
 @compiled()
-def _scatter(base: Array, indices: Ragged, updates: Ragged) -> Array:
+def _scatter(base: Array, indices: Ragged, updates: Ragged) -> tuple[Array, Array | None]:
     segments = segments_of(indices)
     if 0 in base.shape[:2]:
-        return base
-    added = base.at[segments.ids, indices.values].add(
-        levels.resize(updates.values, indices.capacity).astype(base.dtype), mode="drop"
-    )
-    return poison(added, segments.valid)
+        return base, None
+    places = segments.ids * base.shape[1] + indices.values.astype(jnp.int32)
+    places = jnp.where(segments.live, places, -1)
+
+    def add(values: Array) -> Array:
+        start = merge_axes(base).astype(values.dtype)
+        return sums.add_repeatedly(start, places, values).reshape(base.shape)
+
+    values = levels.resize(updates.values, indices.capacity)
+    if jnp.issubdtype(base.dtype, jnp.inexact) or values.dtype == bool:
+        values = values.astype(sums.sum_dtype(base.dtype))
+    added, fitting = sums.add_up(add, values, None if base.dtype == bool else base.dtype)
+    return poison(added.astype(base.dtype), segments.valid), fitting

@@ -1,6 +1,5 @@
 """The index arithmetic that every operation on flat rows shares."""
 
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxseq.core.compiling import compiled
+from jaxseq.core.loops import count_blocks, known
+from jaxseq.core.numerics import accumulation_dtype
+
 T = TypeVar("T")
+
+TERMS = 128
+"""The most terms to add one after another. The error of a float sum grows with their number."""
 
 
 class Segments(NamedTuple):
@@ -27,7 +33,7 @@ class Segments(NamedTuple):
     """Each row's place within its sequence."""
 
     @staticmethod
-    @partial(jax.jit, static_argnums=1)
+    @compiled("rows")
     def of(lengths: Int[Array, " batch"], rows: int) -> "Segments":
         """Lays sequences of these lengths end to end in a buffer of `rows` rows."""
         batch = lengths.shape[0]
@@ -61,7 +67,44 @@ class Segments(NamedTuple):
 
     def spread(self, per_sequence: Array) -> Array:
         """Repeats one value per sequence over its rows. Spare rows get zero."""
+        if jnp.issubdtype(per_sequence.dtype, jnp.inexact):
+            return _spread(per_sequence, self)
         return take_rows(per_sequence, self.ids)
+
+    def spread_tangent(self, per_sequence: Array) -> Array:
+        """`spread` for a derivative rule. Run backwards, it is the tree of sums in `sum`."""
+        spread = per_sequence.astype(accumulation_dtype(per_sequence.dtype))
+        for sources, _ in reversed(self._pieces()):
+            spread = take_rows(spread, sources)
+        return spread.astype(per_sequence.dtype)
+
+    def sum(self, values: Array) -> Array:
+        """Sums each sequence's rows in their own dtype, and floats piece by piece."""
+        steps = self._pieces() if jnp.issubdtype(values.dtype, jnp.inexact) else self._pieces(1)
+        for targets, count in steps:
+            values = add_rows(jnp.zeros((count, *values.shape[1:]), values.dtype), targets, values)
+        return values
+
+    def _pieces(self, longest: int | None = None) -> list[tuple[Array, int]]:
+        """The levels of a tree of sums: the piece that each row joins, and the number of pieces."""
+        batch, rows = self.lengths.shape[0], self.ids.shape[0]
+        longest = known(rows, TERMS**3) if longest is None else longest
+        if longest <= 2 * TERMS:
+            return [(self.ids, batch)]
+        count = rows // TERMS + batch
+        pieces = Segments.of(count_blocks(self.lengths, TERMS), count)
+        targets = jnp.where(self.live, self.spread(pieces.starts) + self.positions // TERMS, -1)
+        return [(targets, count), *pieces._pieces(count_blocks(longest, TERMS))]
+
+
+@jax.custom_jvp
+def _spread(per_sequence: Array, segments: Segments) -> Array:
+    return take_rows(per_sequence, segments.ids)
+
+
+@_spread.defjvp
+def _(primals: tuple[Array, Segments], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    return _spread(*primals), primals[1].spread_tangent(tangents[0])
 
 
 def arange(size: int) -> Int[Array, " size"]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxseq.core import checks
 from jaxseq.core.checks import Axes, HostOrDevice, Lengths, as_array, as_lengths, is_traced
 from jaxseq.core.compiling import compiled
-from jaxseq.ragged import layouts, levels, lists
+from jaxseq.ragged import layouts, levels, lists, sums
 from jaxseq.ragged.levels import Capacity, MaxLength
 from jaxseq.ragged.segments import Segments, arange, fits, poison, select_rows, take_rows
 
@@ -166,6 +166,13 @@ def level_lengths(caller: str, x: Structure) -> HostOrDevice:
     return levels.check_room(caller, lengths, x.capacity)
 
 
+def known_lengths(caller: str, x: Structure) -> HostOrDevice:
+    """The outermost lengths, for deriving others: in NumPy if concrete, and all -1 if bad."""
+    if is_traced(x.lengths, x.capacity, x.max_length):
+        return checks.invalidate(x.lengths, segments_of(x).valid).astype(jnp.int32)
+    return level_lengths(caller, x)
+
+
 def segments_of(x: Structure) -> Segments:
     """Where the sequences of the outermost level lie."""
     Axes("Ragged").check("lengths", x.lengths, "batch", jnp.integer)
@@ -287,4 +294,4 @@ def _sources(x: Structure, rows: jax.Array, lengths: jax.Array, capacity: int) -
 
 @compiled()
 def _take_tokens(values: jax.Array, sources: jax.Array, lengths: jax.Array) -> jax.Array:
-    return poison(take_rows(values, sources), fits(lengths, sources.shape[0]))
+    return poison(sums.take_repeatedly(values, sources), fits(lengths, sources.shape[0]))

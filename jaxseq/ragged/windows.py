@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes
+from jaxseq.core.checks import Axes, Lengths, as_integers, as_lengths, as_scalar, check_sizes
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import add_bias, cast, compute_dtype, product
 from jaxseq.ragged.array import Ragged, innermost_of, segments_of
-from jaxseq.ragged.segments import Segments, arange, poison, select_rows
+from jaxseq.ragged.segments import Segments, arange, peek_rows, poison, select_rows
 
 
 def sequence_mask(lengths: Lengths, max_length: int) -> jax.Array:
@@ -22,8 +22,10 @@ def sequence_mask(lengths: Lengths, max_length: int) -> jax.Array:
         [[True, True, False], [False, False, False]]
     """
     check_sizes("sequence_mask", minimum=0, max_length=max_length)
-    as_lengths(Axes("sequence_mask"), "lengths", lengths, at_most=max_length)
-    return _mask(jnp.asarray(lengths), max_length)
+    axes = Axes("sequence_mask")
+    lengths = as_integers(axes, "lengths", lengths, "batch")
+    as_lengths(axes, "lengths", lengths, at_most=max_length)
+    return _mask(lengths, max_length)
 
 
 def sequence_enumerate(x: Ragged, window: int, *, pad_value: int = 0) -> Ragged:
@@ -35,7 +37,8 @@ def sequence_enumerate(x: Ragged, window: int, *, pad_value: int = 0) -> Ragged:
     """
     check_sizes("sequence_enumerate", window=window)
     inner = innermost_of(Axes("sequence_enumerate"), "x", x, "", jnp.integer)
-    return x.with_flat_values(_enumerate(inner, window, pad_value))
+    fill = as_scalar("sequence_enumerate", "pad_value", pad_value, inner.dtype)
+    return x.with_flat_values(_enumerate(inner, window, fill))
 
 
 def sequence_conv(
@@ -84,7 +87,10 @@ def _mask(lengths: Array, max_length: int) -> Array:
 @compiled("window")
 def _enumerate(x: Ragged, window: int, pad_value: Any) -> Array:
     segments = segments_of(x)
-    return select_rows(segments.live, _windows(x.values, segments, 0, window, pad_value))
+    steps = arange(window)[None, :]
+    windows = peek_rows(x.values, arange(x.capacity)[:, None] + steps)
+    inside = steps <= segments.remaining[:, None]
+    return select_rows(segments.live, select_rows(inside, windows, pad_value))
 
 
 @compiled("start")

@@ -257,6 +257,9 @@ CASES = [
     Case("pool", "sequence_pool", _pools, is_layer=False, has_backends=False),
     Case("scatter", "sequence_scatter", _scatter, is_layer=False, has_backends=False),
     _operation("softmax", lambda _, a, b: jaxseq.sequence_softmax(a.x)),
+    _operation("cumsum", lambda _, a, b: jaxseq.sequence_cumsum(a.x)),
+    _operation("filter", lambda _, a, b: jaxseq.sequence_filter(a.x, _ids(a) > 0)),
+    _operation("truncate", lambda _, a, b: jaxseq.sequence_truncate(a.x, 2)),
     _operation("reverse", lambda _, a, b: jaxseq.sequence_reverse(a.x)),
     _operation("concat", lambda _, a, b: jaxseq.sequence_concat([a.x, b.x]), uses_second=True),
     _operation(
