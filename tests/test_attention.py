@@ -233,6 +233,25 @@ def test_a_huge_window_hides_nothing(window):
     )
 
 
+@pytest.mark.parametrize("capacities", [(9, 5), (5, 9)])
+def test_keys_and_values_may_have_different_capacities(capacities):
+    query = ragged(0, [2, 1], 1, 3)
+    key, value = (ragged(i, [3, 2], 1, 3, spare=n - 5) for i, n in enumerate(capacities, 1))
+    expected = [brute_force(*x, 9, 9) for x in zip(query, key, value, strict=True)]
+    assert_close(jaxseq.dot_product_attention(query, key, value).to_list(), expected)
+
+
+def test_a_second_derivative_needs_memory_for_tokens_only():
+    def loss(values):
+        x = Ragged(values, [64] * 256)
+        return score(jaxseq.dot_product_attention(x, x, x))
+
+    values = jax.ShapeDtypeStruct((64 * 256, 2, 16), "float32")
+    penalty = jax.jit(jax.grad(lambda values: score(jax.grad(loss)(values))))
+    used = penalty.lower(values).compile().memory_analysis().temp_size_in_bytes
+    assert used < 50 * 4 * values.size  # One sequence padded to the capacity would take 1,000.
+
+
 def test_weights_explain_the_output():
     query, key, value = normal(0, 2, 3, 2, 4), normal(1, 2, 5, 2, 4), normal(2, 2, 5, 2, 4)
     options = {"lengths": [3, 2], "key_lengths": [0, 4], "window": 1, "scale": 0.3}
@@ -300,7 +319,7 @@ def test_rotary_attention_rotates_queries_and_keys():
     params, x = randomised(jaxseq.init_attention, 4, 2, rotary_base=9.0), ragged(0, [3, 2], 4)
 
     def heads(linear, rotate=True):
-        rows = linear.apply(x.values).reshape(5, 2, 2)
+        rows = linear(x.values).reshape(5, 2, 2)
         return x.with_flat_values(
             jaxseq.rotary_encoding(rows, x.positions, base=9.0) if rotate else rows
         )

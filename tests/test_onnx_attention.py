@@ -90,5 +90,6 @@ def test_the_operators_own_cases():
         cases = [parse(x) for x in collect_testcases("Attention") if "expanded" not in x.name]
     supported = list(filter(is_supported, cases))
     assert len(supported) >= 81
+    assert any(case.get("softcap") for case in supported)
     for case in supported:
         check(case)

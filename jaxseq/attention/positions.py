@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -129,6 +130,6 @@ def _geometric(caller: str, base: float, width: int) -> np.ndarray:
 def _check_positions(axes: Axes, positions: Array, shape: str) -> None:
     axes.check("positions", positions, shape, jnp.integer)
     if isinstance(positions, np.ndarray):  # Without 64-bit mode, JAX would wrap large ones.
-        dtype = jnp.result_type(positions.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(positions.dtype)
         if (positions.astype(dtype) != positions).any():
             raise ValueError(f"{axes.caller}: `positions` must fit in {dtype}.")

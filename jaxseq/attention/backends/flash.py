@@ -123,11 +123,9 @@ class _KahanSum(NamedTuple):
             new = total + (term - error)
             return new, (new - total) - (term - error)
 
-        pairs = jax.tree.map(add, self.total, self.error, terms)
-        return _KahanSum(*jax.tree.transpose(jax.tree.structure(terms), _PAIR, pairs))
-
-
-_PAIR = jax.tree.structure((0, 0))
+        pairs = list(map(add, *map(jax.tree.leaves, (self.total, self.error, terms))))
+        tree = jax.tree.structure(terms)
+        return _KahanSum(*(tree.unflatten(pair[i] for pair in pairs) for i in range(2)))
 
 
 class _Gradients(NamedTuple):
