@@ -13,12 +13,6 @@ import jaxseq
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")
-# Tests are small, so their time is the compiler's.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version__.startswith("0.10."):  # Later versions may not know these flags.
-    quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
 gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few cycles.
 
 settings.register_profile(
@@ -30,6 +24,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--default-compiler",
+        action="store_true",
+        help="compile with the optimisations and the precision that users have, which is slower",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--default-compiler"):
+        return
+    jax.config.update("jax_default_matmul_precision", "highest")
+    # Tests are small, so their time is the compiler's.
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version__.startswith("0.10."):  # Later versions may not know these flags.
+        quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
 
 
 @pytest.fixture(autouse=True)
