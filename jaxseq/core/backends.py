@@ -101,24 +101,3 @@ class _ByPlatform(Kernel[Inputs, Outputs]):
         return lax.platform_dependent(
             cpu=lambda: run(self.cpu), default=lambda: run(self.accelerator)
         )
-
-
-def run_kernel(kernel: Any, inputs: Any, implementation: Implementation) -> Any:
-    """Runs an operation that is not yet split into back ends."""
-    if exporter.value is not None:
-        return exporter.value.run(kernel, inputs)
-    plain = type("Plain", (Backend,), {"__call__": lambda _, x: kernel.reference(x)})()
-    backends = {"narrow": _Flagged(kernel, False), "wide": _Flagged(kernel, True)}
-    return Operation("jaxseq", {"reference": plain, **backends})(inputs, implementation)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Flagged(Kernel[Any, Any]):
-    kernel: Any
-    wide: bool
-
-    def forward(self, inputs: Any, save: bool) -> tuple[Any, Any]:
-        return self.kernel.forward(inputs, save=save, wide=self.wide)
-
-    def backward(self, inputs: Any, outputs: Any, saved: Any, cotangents: Any) -> Any:
-        return self.kernel.backward(inputs, outputs, saved, cotangents, wide=self.wide)

@@ -25,13 +25,6 @@ class OnnxExporter:
         _size_p.bind(value, variable=name)
         return jax.export.symbolic_shape(name, scope=self._scope)[0]
 
-    def run(self, kernel: Any, inputs: Any) -> Any:
-        from jaxseq.onnx.backends import attention, recurrence
-
-        if type(kernel).__name__ == "Recurrence":
-            return recurrence._recur(kernel, inputs)
-        return attention._attend(inputs)
-
 
 def size_of(value: jax.Array) -> Any:
     """A symbolic dimension that equals the scalar `value`, in the export that is in progress."""
