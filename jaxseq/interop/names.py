@@ -1,14 +1,18 @@
 """Where each of our weights lies in a PyTorch state dict, and back."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxseq.attention.projections import AttentionParams
 from jaxseq.core.parts import Linear, Norm
 from jaxseq.recurrent.cells import CellParams, GRUParams
 from jaxseq.recurrent.layers import RecurrentParams
+from jaxseq.transformer.mlp import MLPParams
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 
 State = dict[str, np.ndarray]
@@ -23,6 +27,8 @@ def to_state(params: Any, name: str = "{}") -> State:
     elif isinstance(params, Linear):
         state = {"weight": params.kernel.T, "bias": params.bias}
     elif isinstance(params, Norm):
+        if params.kind != "layer":
+            raise _no_place_for(f"`norm={params.kind!r}`")
         state = {"weight": params.scale, "bias": params.bias}
     else:
         state = {key: x for part in _parts(params) for key, x in to_state(*part).items()}
@@ -58,11 +64,16 @@ _SEPARATE = "q_proj_weight", "k_proj_weight", "v_proj_weight"
 def _parts(params: Any) -> Iterator[tuple[Any, str]]:
     """The children of `params` in the order of their leaves, each with a pattern for its keys."""
     if isinstance(params, RecurrentParams):
+        _check_alike([cell for cells in params.layers for cell in cells])
         for depth, cells in enumerate(params.layers):
             yield from zip(cells, (f"{{}}_l{depth}", f"{{}}_l{depth}_reverse"), strict=False)
         return
     named: dict[str, Any]
     if isinstance(params, LayerParams):
+        if not isinstance(params.mlp, MLPParams):
+            raise _no_place_for(f"a {type(params.mlp).__name__} as the MLP")
+        if params.mlp.gate is not None:
+            raise _no_place_for("`gated_mlp`")
         named = {"self_attn": params.attention, "norm1": params.attention_norm}
         if params.cross_attention is not None:
             named |= {
@@ -79,7 +90,24 @@ def _parts(params: Any) -> Iterator[tuple[Any, str]]:
         named = {"encoder": params.encoder, "decoder": params.decoder}
     else:
         raise TypeError(f"PyTorch has no counterpart of {type(params).__name__}.")
-    yield from ((part, name + ".{}") for name, part in named.items() if part is not None)
+    for name, part in named.items():
+        if part is None:
+            continue
+        if name.startswith(("norm", "linear")) and isinstance(part, Norm) != ("norm" in name):
+            raise _no_place_for(f"a {type(part).__name__} as `{name}`")
+        yield part, name + ".{}"
+
+
+def _no_place_for(what: str) -> ValueError:
+    return ValueError(
+        f"PyTorch's layers have no place for {what}. Use `nnx.state` for the weights."
+    )
+
+
+def _check_alike(cells: list[CellParams]) -> None:
+    """PyTorch has one kind of cell, one size and one activation for a whole stack."""
+    if len({(jax.tree.structure(cell), cell.recurrent_kernel.shape) for cell in cells}) > 1:
+        raise _no_place_for("cells that differ within a stack")
 
 
 def _cell_to_state(cell: CellParams) -> dict[str, Any]:
@@ -108,16 +136,29 @@ def _cell_from_state(like: CellParams, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: An
 
 def _attention_to_state(params: AttentionParams) -> dict[str, Any]:
     inputs: list[Any] = [params.query, params.key, params.value]
-    features = params.query.kernel.shape[0]
-    if params.rotary_base is not None:
-        raise ValueError("PyTorch's MultiheadAttention has no rotary positions.")
-    if any(linear.kernel.shape[1] != features for linear in inputs):
-        raise ValueError("PyTorch's MultiheadAttention has no `num_key_heads` or `head_features`.")
+    _check_attention(params, [*inputs, params.output])
+    features = params.query.shape[0]
     state: dict[str, Any] = dict(
         zip(_SEPARATE, (linear.kernel.T for linear in inputs), strict=True)
     )
     if all(linear.kernel.shape[0] == features for linear in inputs):
         state = {"in_proj_weight": np.concatenate(list(state.values()))}
-    if params.query.bias is not None:
+    if inputs[0].bias is not None:
         state["in_proj_bias"] = np.concatenate([linear.bias for linear in inputs])
     return state | to_state(params.output, "out_proj.{}")
+
+
+def _check_attention(params: AttentionParams, projections: list[Any]) -> None:
+    if not all(isinstance(x, Linear) for x in projections):
+        raise _no_place_for("a projection that is not linear")
+    if len({x.bias is None for x in projections}) > 1:
+        raise _no_place_for("biases on only some of an attention's projections")
+    if any(x.shape[1] != params.query.shape[0] for x in projections):
+        raise _no_place_for("`num_key_heads` or `head_features`")
+    # Every option but the number of heads must be at its default, those added later included.
+    for field in dataclasses.fields(params):
+        value = getattr(params, field.name)
+        if field.default is dataclasses.MISSING or value == field.default:
+            continue
+        if field.name != "attention_scale" or not math.isclose(value, params.head_features**-0.5):
+            raise _no_place_for(f"`{field.name}`")

@@ -1,5 +1,6 @@
 """State dicts with PyTorch's keys and shapes, in memory or in files."""
 
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
+from jaxseq.core.files import write_whole
 from jaxseq.interop.names import State, from_state, to_state
 
 T = TypeVar("T")
@@ -30,12 +32,13 @@ def save_state_dict(model: Any, path: str | os.PathLike[str]) -> None:
     """Writes `state_dict(model)`, kernels as `[out, in]`, to a `.safetensors` or `.npz` file."""
     state: Any = state_dict(model)
     if _suffix(path) == ".safetensors":
-        safetensors.numpy.save_file(state, path)
+        content = safetensors.numpy.save(state)
     elif any(x.dtype == jnp.bfloat16 for x in state.values()):
         raise ValueError(f"{path}: `.npz` cannot hold bfloat16; use `.safetensors`.")
     else:
-        with open(path, "wb") as file:
-            np.savez(file, **state)
+        np.savez(archive := io.BytesIO(), **state)
+        content = archive.getvalue()
+    write_whole(Path(path), content)
 
 
 def load_state_dict(
@@ -59,13 +62,13 @@ def load_state_dict(
         ['weight_ih_l0', 'weight_hh_l0', 'bias_ih_l0', 'bias_hh_l0']
     """
     state = state if isinstance(state, Mapping) else _read(state)
-    given = {key: _as_numpy(x) for key, x in state.items() if key.startswith(prefix)}
+    given = {key: _as_numpy(key, x) for key, x in state.items() if key.startswith(prefix)}
     like = jax.tree.map(np.asarray, _params(model))
     _check({prefix + key: x for key, x in to_state(like).items()}, given)
     old, tree = jax.tree.flatten(like)
     new = from_state(like, {k.removeprefix(prefix): x for k, x in given.items()})
     params = jax.tree.unflatten(
-        tree, [jnp.array(x, was.dtype) for x, was in zip(new, old, strict=True)]
+        tree, [_round(x, was.dtype) for x, was in zip(new, old, strict=True)]
     )
     if not isinstance(model, nnx.Module):
         return params
@@ -74,6 +77,11 @@ def load_state_dict(
 
 
 def _params(model: Any) -> Any:
+    if isinstance(model, nnx.Module) and not hasattr(type(model), "assign"):
+        raise TypeError(
+            f"PyTorch has no counterpart of {type(model).__name__}. "
+            "Pass each of jaxseq's layers in it, with its `prefix` when loading."
+        )
     return model.params if isinstance(model, nnx.Module) else model
 
 
@@ -93,9 +101,22 @@ def _read(path: str | os.PathLike[str]) -> State:
         return dict(archive)
 
 
-def _as_numpy(x: Any) -> np.ndarray:
+def _as_numpy(key: str, x: Any) -> np.ndarray:
     """In float64, where the sum of two biases is exact enough for any dtype."""
-    return np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, np.float64)
+    if hasattr(x, "detach"):
+        x = x.detach().cpu()
+        x = x.double() if x.is_floating_point() else x
+    x = np.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):  # Quantised weights mean nothing without a scale.
+        raise ValueError(f"load_state_dict: `{key}` must hold floats, got {x.dtype}.")
+    return x.astype(np.float64)
+
+
+def _round(weight: np.ndarray, dtype: np.dtype) -> jax.Array:
+    largest = np.abs(weight[np.isfinite(weight)]).max(initial=0)
+    if largest > float(jnp.finfo(dtype).max):
+        raise ValueError(f"load_state_dict: a weight of {largest:g} does not fit in {dtype}.")
+    return jnp.array(weight, dtype)
 
 
 def _check(wanted: State, given: State) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
+from jaxseq.core.files import PARTIAL
 from jaxseq.train.checksums import checksum
 from jaxseq.train.config import Config
 from jaxseq.train.errors import UserError
 from jaxseq.train.vocabulary import Vocabulary
-from jaxseq.train.writing import PARTIAL, replace_file
+from jaxseq.train.writing import replace_file
 
 FORMAT_VERSION = 2
 """Format 1 has no checksums, and its weights have the names that `upgrade_state` translates."""

@@ -4,34 +4,22 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
+from jaxseq.core.files import write_whole
 from jaxseq.train.errors import UserError
 
-PARTIAL = ".partial"
 # JSON lets these through, but terminals obey them, or programs take them for the end of a line.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Writes a file whole. If that fails, the file that was there stays as it was."""
-    target = path.resolve()  # A link keeps pointing to the file.
-    partial = target.with_name(target.name + PARTIAL)
+    """Like `write_whole`, with an error that the command line reports in one line."""
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(OSError):
-            shutil.copymode(target, partial)
-        partial.replace(target)
+        write_whole(path, content)
     except OSError as error:
         raise UserError(f"{path}: cannot write it: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def printable(text: str) -> str:
