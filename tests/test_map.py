@@ -36,9 +36,9 @@ IN_CHUNKS = {
     "vmap": jax.vmap(lambda token: jnp.outer(token, token)[jnp.argmax(token)]),
     "stack": jax.checkpoint(lambda x: jnp.stack([x, jnp.ones_like(x)], 2).sum(1)),
     "conv": lambda x: lax.conv(x[:, None, :], W[:2, None, :3], (1,), "SAME"),
-    "indexing": lambda x: x[numbers(x), labels_of(x)] + x[np.arange(len(x)), labels_of(x)],
 }
 ON_THE_WHOLE_BUFFER = {
+    "indexing": lambda x: x[numbers(x), labels_of(x)] + x[np.arange(len(x)), labels_of(x)],
     "scatter": lambda x: x.at[numbers(x), labels_of(x)].mul(2.0, unique_indices=True),
     "scan": lambda x: lax.scan(lambda h, w: (jnp.tanh(h + x * w[None]), h), 0 * x, W)[0],
     "lax.map": lambda x: lax.map(jnp.cumsum, x),
@@ -174,3 +174,12 @@ def _in_chunks(weights, x):
 def _derivatives(weights, rows, total):
     live = (jnp.arange(len(rows)) < total)[:, None]
     return _twice(lambda w: score(jnp.where(live, _network(w, rows), 0)), weights)
+
+
+def test_numpy_code_is_held_to_the_same_rule():
+    x = ragged(0, [3, 2], WIDTH, spare=1)
+    assert_close(x.map(np.tanh), x.map(jnp.tanh))
+    assert_close(x.map(lambda _: x.positions).values, x.positions)
+    for fn in (lambda x: np.asarray(x).cumsum(0), lambda x: jnp.asarray(np.asarray(x)[::-1])):
+        with pytest.raises(ValueError, match="changes with the other rows"):
+            x.map(fn)

@@ -71,7 +71,26 @@ def _call(caller: str, fn: Callable[..., T], rows: Sequence[Array]) -> tuple[T, 
         if node.rows not in (None, Rows()):
             raise MixesRowsError("the function must keep the rows on the first axis.")
         graph.check_shared(node, Rows())
+    if not is_traced(rows, results) and any(
+        node.rows is None and node.step is None for node in outputs
+    ):
+        _check_by_trial(fn, rows, results)
     return results, (graph, outputs, inputs)
+
+
+def _check_by_trial(fn: Callable[..., Any], rows: Sequence[Array], results: Any) -> None:
+    """NumPy code leaves no graph, so it must give every other row the same result again."""
+    try:
+        again = fn(*(x[1::2] for x in rows))
+    except (TypeError, ValueError, IndexError):  # It closes over an array with an entry per row.
+        return
+    for y, part in zip(*map(jax.tree.leaves, (results, again)), strict=True):
+        expected = np.asarray(y[1::2], np.complex128)
+        if part.shape == expected.shape and not np.allclose(part, expected, 1e-2, 1e-4, True):
+            raise MixesRowsError(
+                "the function must treat each row alone, but its result for a row changes with "
+                "the other rows. Use a sequence operation such as `sequence_pool` instead."
+            )
 
 
 def _worth_chunking(rows: Sequence[Array]) -> bool:

@@ -117,7 +117,8 @@ def compile_graph(
 
     def is_argument(node: Node, rows: Rows | None) -> bool:
         if node.rows:
-            return node in sources
+            # If each chunk read all the tokens, the gradient would take quadratic time.
+            return node in sources and rows == node.rows
         # A chunk rebuilds what it can, such as a broadcast bias, rather than read it from memory.
         return is_on_hand(node, rows) and not (rows and can_be_rebuilt(node, rows))
 
