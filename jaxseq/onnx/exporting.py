@@ -77,10 +77,13 @@ def _trace(fn: Callable[..., Any], args: Sequence[Any], scope: jax.export.Symbol
             # The lambda hides `fn` from JAX's cache of traces.
             return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
     except flax.errors.TraceContextError as error:
-        raise ExportError(
+        refusal = ExportError(
             "a module changes its state, as dropout and batch norm do in train mode; "
             "call its `.eval()` first"
-        ) from error
+        )
+        for note in getattr(error, "__notes__", ()):  # They name the part of a layer that raised.
+            refusal.add_note(note)
+        raise refusal from error
     except jax.errors.InconclusiveDimensionOperation as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise ExportError(f"it needs a fixed size for a symbolic axis. {cause}") from error
