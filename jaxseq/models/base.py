@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import ClassVar, Literal, TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
@@ -15,7 +14,7 @@ from tokenizers import Tokenizer
 from jaxseq import Ragged
 from jaxseq.models.checkpoint import Companions, Tensors, write_checkpoint
 from jaxseq.models.config import Config
-from jaxseq.models.tokenizer import load_tokenizer
+from jaxseq.models.tokenizer import load_tokenizer, tokenize
 from jaxseq.models.weights import Outline, read_weights
 
 Head: TypeAlias = Literal[
@@ -71,11 +70,7 @@ class PretrainedModel(nnx.Module):
 
     def tokenize(self, texts: Sequence[str]) -> Ragged:
         """Returns each text's ids `[]`, with the special tokens that the model expects."""
-        if isinstance(texts, str):
-            raise TypeError("tokenize: `texts` must be a list of strings, got one string.")
-        encodings = self.tokenizer.encode_batch_fast(list(texts))
-        ids = np.array([token for x in encodings for token in x.ids], np.int32)
-        return Ragged(ids, [len(x) for x in encodings])
+        return tokenize(self.tokenizer, texts)
 
     def detokenize(self, ids: Ragged) -> list[str]:
         """Returns the text of each sequence of ids `[]`, without special tokens."""

@@ -18,6 +18,11 @@ def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_staged(*trees: object) -> bool:
+    """Whether this call is part of a larger program. Under `jit`, even `-0` is not computed yet."""
+    return is_traced(trees, jax.lax.neg(0))
+
+
 def check_ids(
     name: str, ids: Ragged, count: int, max_length: int | None = None, *, like: Ragged | None = None
 ) -> Ragged:
@@ -69,21 +74,32 @@ def call_compiled(
     """
     first = batches[0]
     assert first is not None
-    if is_traced(batches, jax.lax.neg(0)):  # Under jit even that number is not computed yet.
+    if is_staged(batches):
         return fn(model, *batches, **options)
     rngs = options.pop("rngs", None)
     rounded = [None if x is None else round_up(x) for x in batches]
-    result = _call(fn, tuple(options.items()), model, rngs, rounded)
+    result = run(fn, model, *rounded, static=tuple(options.items()), rngs=rngs)
     if isinstance(result, Ragged):
         return first.with_flat_values(first_rows(result.values, first.capacity))
     return first_rows(result, len(first))
 
 
-def _run(fn: Any, options: Any, model: nnx.Module, rngs: nnx.Rngs | None, batches: Any) -> Any:
-    return fn(model, *batches, **dict(options), rngs=rngs)
+def run(
+    fn: Callable[..., Any],
+    model: nnx.Module,
+    *args: Any,
+    static: tuple[tuple[str, Any], ...] = (),
+    **options: Any,
+) -> Any:
+    """Calls `fn(model, *args, **options, **dict(static))` as one compiled program."""
+    return _compiled(fn, static, model, args, options)
 
 
-_call = nnx.jit(_run, static_argnums=(0, 1))
+def _call(fn: Any, static: Any, model: nnx.Module, args: Any, options: Any) -> Any:
+    return fn(model, *args, **options, **dict(static))
+
+
+_compiled = nnx.jit(_call, static_argnums=(0, 1))
 
 
 def round_up(x: Ragged) -> Ragged:

@@ -12,9 +12,12 @@ from jaxseq.models.base import Head, PretrainedModel
 from jaxseq.models.bert import Bert
 from jaxseq.models.checkpoint import Checkpoint
 from jaxseq.models.config import Config
+from jaxseq.models.gpt2 import GPT2
+from jaxseq.models.llama import Llama
+from jaxseq.models.t5 import T5
 from jaxseq.models.weights import Outline, load_weights
 
-_FAMILIES: list[type[PretrainedModel]] = [Bert]
+_FAMILIES: list[type[PretrainedModel]] = [Bert, GPT2, Llama, T5]
 
 
 def from_pretrained(

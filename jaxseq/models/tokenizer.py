@@ -1,10 +1,13 @@
 """A checkpoint's tokenizer, from whichever files it has."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, implementations, processors
 
+from jaxseq import Ragged
 from jaxseq.models.checkpoint import Companions
 
 
@@ -26,6 +29,15 @@ def load_tokenizer(companions: Companions, model_type: str) -> Tokenizer:
     added = companions.config("added_tokens.json")
     tokenizer.add_tokens(sorted(added, key=added.__getitem__))
     return tokenizer
+
+
+def tokenize(tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:
+    """Each text's ids, on the host."""
+    if isinstance(texts, str):
+        raise TypeError("tokenize: `texts` must be a list of strings, got one string.")
+    encodings = tokenizer.encode_batch_fast(list(texts))
+    ids = np.array([token for x in encodings for token in x.ids], np.int32)
+    return Ragged(ids, [len(x) for x in encodings])
 
 
 def _word_pieces(companions: Companions) -> Tokenizer:
