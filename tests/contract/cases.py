@@ -161,8 +161,8 @@ def _scatter(params, a, b):
 
 
 def _arithmetic(params, a, b):
-    x = a.x
-    return (2 * x - x @ params) / (1 + x.with_capacity(x.capacity + 3) ** 2) * (x > 0)
+    x, rows = a.x, a.x.values.shape[0]
+    return (2 * x - x @ params) / (1 + x.with_capacity(rows + 3) ** 2) * (x > 0)
 
 
 def _map_several(params, a, b):
