@@ -11,9 +11,14 @@ from jaxseq.attention.masks import ScoreMod
 from jaxseq.attention.multi_head import apply_attention, attention_weights, step_attention
 from jaxseq.attention.positions import rotary_encoding, sinusoidal_encoding
 from jaxseq.attention.projections import AttentionParams, init_attention
+from jaxseq.convolution.conv import ConvParams, apply_conv, init_conv, sequence_conv
+from jaxseq.convolution.pooling import sequence_avg_pool, sequence_max_pool
+from jaxseq.convolution.streaming import ConvCache, init_conv_cache, step_conv
 from jaxseq.core.checks import LengthError, checked
 from jaxseq.decoding.beam import beam_search
 from jaxseq.decoding.sampling import greedy_decode, sample_decode
+from jaxseq.normalization.batch import BatchStats, apply_batch_norm
+from jaxseq.normalization.group import apply_group_norm
 from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.bridges import from_arrow, from_attention_mask, from_packed_rows
 from jaxseq.ragged.packed import (
@@ -40,7 +45,7 @@ from jaxseq.ragged.reductions import (
     sequence_scatter,
     sequence_softmax,
 )
-from jaxseq.ragged.windows import sequence_conv, sequence_enumerate, sequence_mask
+from jaxseq.ragged.windows import sequence_enumerate, sequence_mask
 from jaxseq.recurrent.cells import (
     GRUParams,
     LSTMParams,
@@ -79,7 +84,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AttentionParams",
+    "BatchStats",
     "CRFParams",
+    "ConvCache",
+    "ConvParams",
     "GRUParams",
     "KVCache",
     "LSTMParams",
@@ -96,8 +104,11 @@ __all__ = [
     "TransformerCache",
     "TransformerParams",
     "apply_attention",
+    "apply_batch_norm",
+    "apply_conv",
     "apply_decoder",
     "apply_encoder",
+    "apply_group_norm",
     "apply_recurrent",
     "apply_transformer",
     "attention_weights",
@@ -117,6 +128,8 @@ __all__ = [
     "gru_cell",
     "init_attention",
     "init_attention_cache",
+    "init_conv",
+    "init_conv_cache",
     "init_crf",
     "init_decoder",
     "init_decoder_cache",
@@ -144,6 +157,7 @@ __all__ = [
     "rotary_encoding",
     "sample_decode",
     "scan_sequences",
+    "sequence_avg_pool",
     "sequence_concat",
     "sequence_conv",
     "sequence_cumsum",
@@ -152,6 +166,7 @@ __all__ = [
     "sequence_expand",
     "sequence_filter",
     "sequence_mask",
+    "sequence_max_pool",
     "sequence_pool",
     "sequence_reshape",
     "sequence_reverse",
@@ -161,6 +176,7 @@ __all__ = [
     "sequence_truncate",
     "sinusoidal_encoding",
     "step_attention",
+    "step_conv",
     "step_transformer",
     "unpack_sequence",
 ]

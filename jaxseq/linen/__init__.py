@@ -1,8 +1,10 @@
 """Flax Linen modules: those of `jaxseq.nn` again, with the input width inferred."""
 
 from jaxseq.linen.attention import MultiHeadAttention
+from jaxseq.linen.conv import Conv
 from jaxseq.linen.crf import CRF
 from jaxseq.linen.mlp import MLP
+from jaxseq.linen.norms import BatchNorm, GroupNorm
 from jaxseq.linen.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from jaxseq.linen.transformer import (
     Transformer,
@@ -18,7 +20,10 @@ __all__ = [
     "LSTM",
     "MLP",
     "RNN",
+    "BatchNorm",
+    "Conv",
     "GRUCell",
+    "GroupNorm",
     "LSTMCell",
     "MultiHeadAttention",
     "RNNCell",

@@ -153,6 +153,37 @@ def _pools(params, a, b):
     return (), [jaxseq.sequence_pool(a.x, mode) for mode in modes]
 
 
+def _conv(params, a, b, **options):
+    y = jaxseq.apply_conv(params[0], a.x, a.lengths, **options)
+    cache = jaxseq.init_conv_cache(params[1], a.batch)
+    return jaxseq.step_conv(params[1], cache, y, a.lengths, **options)[1], ()
+
+
+def _conv_weights():
+    dense = _weights(jaxseq.init_conv, WIDTH, 2, kernel_dilation=2)
+    depthwise = _weights(jaxseq.init_conv, WIDTH, 2, padding="CAUSAL", feature_group_count=WIDTH)
+    return dense(), depthwise()
+
+
+def _strided(params, a, b):
+    y = jaxseq.sequence_max_pool(a.x, 2, padding=(1, 1))
+    y = jaxseq.apply_conv(params, jaxseq.sequence_conv(y, params.kernel))
+    return jaxseq.sequence_avg_pool(y, 2), ()
+
+
+def _norms(params, a, b, **options):
+    scale, bias, mean, deviation = params
+    options |= {"scale": scale, "bias": bias}
+    y = jaxseq.apply_group_norm(a.x, a.lengths, num_groups=1, **options)
+    stats = jaxseq.BatchStats(mean, 1 + deviation**2)
+    return jaxseq.apply_batch_norm(stats, y, a.lengths, use_running_average=True, **options)[1], ()
+
+
+def _selections(params, a, b):
+    kept = jaxseq.sequence_filter(a.x, _ids(a) > 0)
+    return jaxseq.sequence_truncate(jaxseq.sequence_cumsum(kept), 3), ()
+
+
 def _scatter(params, a, b):
     updates = a.map(lambda x: x[:, 0])
     return (), jaxseq.sequence_scatter(
@@ -254,12 +285,24 @@ CASES = [
         partial(randomised, lambda _: jaxseq.init_crf(WIDTH)),
     ),
     Case("ctc", "ctc_loss ctc_greedy_decode", _ctc, has_backends=False),
+    Case("conv", "apply_conv step_conv", _conv, _conv_weights),
+    Case(
+        "norms",
+        "apply_group_norm apply_batch_norm",
+        _norms,
+        lambda: normal(0, 4, WIDTH),
+        has_backends=False,
+    ),
     Case("pool", "sequence_pool", _pools, is_layer=False, has_backends=False),
     Case("scatter", "sequence_scatter", _scatter, is_layer=False, has_backends=False),
     _operation("softmax", lambda _, a, b: jaxseq.sequence_softmax(a.x)),
-    _operation("cumsum", lambda _, a, b: jaxseq.sequence_cumsum(a.x)),
-    _operation("filter", lambda _, a, b: jaxseq.sequence_filter(a.x, _ids(a) > 0)),
-    _operation("truncate", lambda _, a, b: jaxseq.sequence_truncate(a.x, 2)),
+    Case(
+        "selections",
+        "sequence_cumsum sequence_filter sequence_truncate",
+        _selections,
+        is_layer=False,
+        has_backends=False,
+    ),
     _operation("reverse", lambda _, a, b: jaxseq.sequence_reverse(a.x)),
     _operation("concat", lambda _, a, b: jaxseq.sequence_concat([a.x, b.x]), uses_second=True),
     _operation(
@@ -271,10 +314,13 @@ CASES = [
         uses_second=True,
     ),
     _operation("reshape", lambda _, a, b: jaxseq.sequence_reshape(a.x, 2)),
-    _operation(
-        "conv",
-        lambda p, a, b: jaxseq.sequence_conv(a.x, *p),
-        lambda: (normal(0, 3, WIDTH, 2), normal(1, 2)),
+    Case(
+        "strided",
+        "sequence_conv sequence_max_pool sequence_avg_pool",
+        _strided,
+        _weights(jaxseq.init_conv, WIDTH, 3, strides=2),
+        is_layer=False,
+        has_backends=False,
     ),
     _operation("map", _map_several, lambda: normal(0, WIDTH, 2)),
     _operation("arithmetic", _arithmetic, lambda: normal(0, WIDTH, WIDTH)),

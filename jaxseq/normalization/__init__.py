@@ -1,0 +1,1 @@
+"""Norms whose statistics span tokens, and which therefore cannot go through `map`."""
