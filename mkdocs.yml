@@ -11,6 +11,9 @@ nav:
   - own-model.md
   - migrating.md
   - training.md
+  - training-files.md
+  - training-jobs.md
+  - training-export.md
   - parallel.md
   - onnx.md
   - contract.md

@@ -11,6 +11,7 @@ from typing import get_args
 
 import jax
 
+from jaxseq.train import report
 from jaxseq.train.config import Format, load_config
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
@@ -95,23 +96,24 @@ def _join_hosts(coordinator: str | None, processes: int | None, process_id: int 
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    metrics = load_run(arguments.run).evaluate(arguments.file, file_format=arguments.format)
-    _print(json_line(metrics))
+    metrics = load_run(arguments.run).evaluate(
+        arguments.file,
+        file_format=arguments.format,
+        by_label=arguments.by_label,
+        confusion=arguments.confusion,
+    )
+    rows = metrics.pop("by_label", None)
+    _print(json_line(metrics) + ("" if rows is None else report.table(rows)))
 
 
 def _predict(arguments: argparse.Namespace) -> None:
     predictor = load_run(arguments.run)
-    config = predictor.task.config
 
     def answer(examples: list[Example]) -> None:
-        lines = []
-        for example, prediction in zip(examples, predictor.run(examples), strict=True):
-            row = {"line": example.line, "tokens": example.tokens, "prediction": prediction}
-            if config.task == "seq2seq":
-                row["cut_short"] = len(prediction) == config.model.max_output_length
-            lines.append(json_line(row))
-        _print("".join(lines))
+        pairs = zip(examples, predictor.answer(examples, arguments.top_k), strict=True)
+        _print("".join(json_line({"line": example.line} | row) for example, row in pairs))
 
+    answer([])  # A bad --top-k is refused before any input is awaited.
     answer_in_chunks(arguments.file, predictor.task, arguments.format, answer)
 
 
@@ -150,15 +152,18 @@ def _parser() -> argparse.ArgumentParser:
     hosts.add_argument("--process-id", metavar="I", type=int)
     train.set_defaults(command=_train)
 
-    for name, command, purpose in (
-        ("evaluate", _evaluate, "print a run's metrics on a labelled file"),
-        ("predict", _predict, "print a JSON line for each example of a file"),
-    ):
-        reader = commands.add_parser(name, help=purpose)
+    evaluate = commands.add_parser("evaluate", help="print a run's metrics on a labelled file")
+    predict = commands.add_parser("predict", help="print a JSON line for each example of a file")
+    for reader, command in (evaluate, _evaluate), (predict, _predict):
         reader.add_argument("run", help="a run's folder")
         reader.add_argument("file", nargs="?", default="-", help="(default: standard input)")
         reader.add_argument("--format", choices=get_args(Format)[1:], help="(default: by suffix)")
         reader.set_defaults(command=command)
+    evaluate.add_argument("--by-label", action="store_true", help="add a table of scores by label")
+    evaluate.add_argument("--confusion", metavar="FILE.png", help="draw the confusion matrix")
+    predict.add_argument(
+        "--top-k", metavar="N", type=int, help="add a classifier's N likeliest labels"
+    )
 
     export = commands.add_parser("export", help="write a run's model and vocabularies as ONNX")
     export.add_argument("run", help="a run's folder")

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from jaxseq.train.errors import UserError
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
-Format = Literal["auto", "conllu", "csv", "tsv", "jsonl", "lexicon", "text"]
+Format = Literal["auto", "conll", "conllu", "csv", "tsv", "jsonl", "lexicon", "text"]
 Splitting = Literal["words", "spaces", "characters"]
 
 
@@ -31,7 +31,7 @@ class Data(_Section):
     format: Format = "auto"
     text: str = "text"
     label: str = "label"
-    text_tokens: Splitting = "spaces"
+    text_tokens: Literal[Splitting, "numbers"] = "spaces"
     label_tokens: Splitting = "spaces"
     exact_labels: bool = False
     lowercase: bool = False
@@ -40,6 +40,8 @@ class Data(_Section):
 
 
 class Model(_Section):
+    pretrained: str | None = None
+    truncate: bool = False
     encoder: Literal["lstm", "gru", "transformer"] = "lstm"
     features: PositiveInt = 128
     embedding_features: PositiveInt = 128
@@ -68,6 +70,7 @@ class Train(_Section):
     epochs: PositiveInt = 10
     batch_size: PositiveInt = 32
     learning_rate: PositiveFloat = 2e-3
+    pretrained_learning_rate: PositiveFloat = 1e-4
     warmup_fraction: Rate = 0.03
     weight_decay: NonNegativeFloat = 0.0
     max_gradient_norm: PositiveFloat = 1.0
@@ -82,6 +85,17 @@ class Config(_Section):
     data: Data
     model: Model = Model()
     train: Train = Train()
+
+    @pydantic.model_validator(mode="after")
+    def _inputs_suit_the_task(self) -> Self:
+        reads_numbers = self.data.text_tokens == "numbers"
+        if self.task == "seq2seq" and (self.model.pretrained or reads_numbers):
+            raise ValueError("`model.pretrained` and numbers are for classification and tagging")
+        if self.model.pretrained and reads_numbers:
+            raise ValueError("`model.pretrained` reads text, but `data.text_tokens` is `numbers`")
+        if self.model.truncate and not self.model.pretrained:
+            raise ValueError("`model.truncate` is for `model.pretrained`")
+        return self
 
     def settings(self) -> Iterator[tuple[str, Any]]:
         """Every value, by its dotted key."""
@@ -141,7 +155,8 @@ def _explain(problem: Any) -> str:
         return _unknown(key)
     if problem["type"] == "missing":
         return f"`{key}` is missing; write it in the file or pass --set {key}=..."
-    return f"`{key}`: {problem['msg']}"
+    cause = problem["msg"].removeprefix("Value error, ")
+    return f"`{key}`: {cause}" if key else cause
 
 
 def _unknown(key: str) -> str:

@@ -1,4 +1,4 @@
-"""The layers that every task's model starts with. A call with `rngs` is a call in training."""
+"""The layers that every task's model shares. A call with `rngs` is a call in training."""
 
 from typing import Any
 
@@ -6,51 +6,25 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxseq import nn
-from jaxseq.attention.positions import sinusoidal_encoding
+from jaxseq import Ragged, nn, sinusoidal_encoding
 from jaxseq.core.dropout import Noise
-from jaxseq.ragged.array import Ragged
 from jaxseq.train.config import Model
-
-_NORMAL = nnx.initializers.normal
-
-
-class Embedder(nnx.Module):
-    """Embeds tokens, joined by the final states of a BiLSTM over their characters if configured."""
-
-    def __init__(self, config: Model, num_tokens: int, num_characters: int, rngs: nnx.Rngs) -> None:
-        self.token_dropout_rate, width = config.token_dropout_rate, config.character_features
-        self.out_features = config.embedding_features + width
-        self.tokens = nnx.Embed(
-            num_tokens, config.embedding_features, embedding_init=_NORMAL(0.3), rngs=rngs
-        )
-        if width:
-            self.characters = nnx.Embed(
-                num_characters, width // 2, embedding_init=_NORMAL(1.0), rngs=rngs
-            )
-            self.speller = nn.LSTM(width // 2, width // 2, bidirectional=True, rngs=rngs)
-
-    def __call__(self, inputs: dict[str, Ragged], rngs: nnx.Rngs | None) -> Ragged:
-        ids = inputs["tokens"]
-        if rngs is not None and self.token_dropout_rate:  # This teaches the id of unknown tokens.
-            unknown = jax.random.bernoulli(
-                rngs.dropout(), self.token_dropout_rate, ids.flat_values.shape
-            )
-            ids = ids.with_flat_values(jnp.where(unknown, 0, ids.flat_values))
-        x = ids.map(self.tokens)
-        if "characters" not in inputs:
-            return x
-        _, state = self.speller(inputs["characters"].map(self.characters))
-        return x.with_flat_values(jnp.concatenate([x.flat_values, *state.h], axis=1))
 
 
 class Encoder(nnx.Module):
-    """A BiLSTM, a BiGRU or a Transformer, from `in_features` to `config.features`."""
+    """A BiLSTM, a BiGRU or a Transformer, from `in_features` to `config.features`.
+
+    After a published encoder, which has done that work, it is only dropout.
+    """
 
     def __init__(self, config: Model, in_features: int, num_layers: int, rngs: nnx.Rngs) -> None:
         self.dropout_rate = config.dropout_rate
         self.is_transformer = config.encoder == "transformer"
+        self.out_features = in_features if config.pretrained else config.features
         self.layers: Any
+        if config.pretrained:
+            self.layers = None
+            return
         if self.is_transformer:
             self.entry = nnx.Linear(in_features, config.features, rngs=rngs)
             self.layers = nn.TransformerEncoder(
@@ -67,6 +41,8 @@ class Encoder(nnx.Module):
 
     def __call__(self, x: Ragged, rngs: nnx.Rngs | None) -> Ragged:
         x = self._drop(x, rngs)
+        if self.layers is None:
+            return x
         if self.is_transformer:
             return self.layers(with_positions(x.map(self.entry)), **mode(rngs))
         return self._drop(self.layers(x, **mode(rngs))[0], rngs)
@@ -77,6 +53,15 @@ class Encoder(nnx.Module):
         noise = Noise.of("Encoder", self.dropout_rate, rngs.dropout())
         rows = x.flat_values
         return x.with_flat_values(noise.drop_rows(rows, jnp.arange(rows.shape[0])))
+
+
+def drop_tokens(x: Ragged, rate: float, rngs: nnx.Rngs | None) -> Ragged:
+    """In training, turns whole tokens into zeros at this rate."""
+    if rngs is None or not rate:
+        return x
+    rows = x.flat_values
+    dropped = jax.random.bernoulli(rngs.dropout(), rate, rows.shape[:1] + (1,) * (rows.ndim - 1))
+    return x.with_flat_values(jnp.where(dropped, 0, rows))
 
 
 def transformer_options(config: Model) -> dict[str, Any]:

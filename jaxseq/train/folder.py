@@ -22,7 +22,7 @@ from jaxseq.train.writing import replace_file
 FORMAT_VERSION = 2
 """Format 1 has no checksums, and its weights have the names that `upgrade_state` translates."""
 _LOCK = ".lock"
-_PART_OF_THE_MODEL = ("vocabularies.json",)
+_PART_OF_THE_MODEL = "vocabularies.json", "scaling.json", "pretrained.json", "tokenizer.json"
 _VOCABULARIES = pydantic.TypeAdapter(dict[str, list[str]])
 
 
@@ -65,7 +65,7 @@ class RunFolder:
 
     def vocabularies(self) -> dict[str, Vocabulary]:
         with contextlib.suppress(pydantic.ValidationError):
-            lists = _VOCABULARIES.validate_python(self._read_json("vocabularies.json"))
+            lists = _VOCABULARIES.validate_python(self.read_json("vocabularies.json"))
             if lists.keys() == {"tokens", "characters", "labels"} and all(lists.values()):
                 return {name: Vocabulary(tokens) for name, tokens in lists.items()}
         raise UserError(f"{self.path / 'vocabularies.json'}: it is damaged.")
@@ -121,10 +121,10 @@ class RunFolder:
         names = sorted(weights)
         files = [name for name in _PART_OF_THE_MODEL if (self.path / name).exists()]
         return {"weights": checksum(names, map(weights.__getitem__, names))} | {
-            name: checksum(self._read_json(name)) for name in files
+            name: checksum(self.read_json(name)) for name in files
         }
 
-    def _read_json(self, name: str) -> Any:
+    def read_json(self, name: str) -> Any:
         try:
             return json.loads((self.path / name).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -133,7 +133,7 @@ class RunFolder:
             raise UserError(f"{self.path / name}: it is damaged: {error}.") from None
 
     def _run(self) -> dict[str, Any]:
-        run = self._read_json("run.json")
+        run = self.read_json("run.json")
         version = run.get("format_version") if isinstance(run, dict) else None
         if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(

@@ -14,12 +14,16 @@ from jax.experimental import multihost_utils
 from jaxseq import parallel
 from jaxseq.core.loops import count_blocks
 from jaxseq.train import report
+from jaxseq.train.batches import Batches
 from jaxseq.train.checkpoints import Checkpoints, open_checkpoints
+from jaxseq.train.checksums import checksum
 from jaxseq.train.config import Config
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
-from jaxseq.train.predictor import Network, Predictor
-from jaxseq.train.readers import Example
+from jaxseq.train.network import Network, published_weights
+from jaxseq.train.plots import plot_curves
+from jaxseq.train.predictor import Predictor
+from jaxseq.train.readers import Example, check_all, naming
 from jaxseq.train.splits import checksums, read_splits
 from jaxseq.train.tasks import TASKS
 from jaxseq.train.update import make_optimizer, make_update
@@ -32,19 +36,24 @@ def train(config: Config, folder: RunFolder) -> None:
     trainer = _Trainer(config, splits, folder)
     reading_seconds = time.perf_counter() - began
     report.say(", ".join(f"{len(x):,} {name} examples" for name, x in splits.items()))
+    assets = trainer.task.inputs.assets
     origin = checksums(splits) | {"devices": jax.device_count()}
+    if config.model.pretrained:
+        origin["model.pretrained"] = checksum(assets, published_weights(trainer.task).values())
     with folder.claim(config, origin) if trainer.writes else contextlib.nullcontext():
         if trainer.writes:
             folder.write_vocabularies(trainer.task.vocabularies)
+            for name, value in assets.items():
+                folder.write_json(f"{name}.json", value)
         multihost_utils.sync_global_devices("claimed")
         with open_checkpoints(folder.path / "checkpoints") as checkpoints:
             trainer.fit(checkpoints)
         if trainer.writes:
-            weights = trainer.network.read(folder)
+            weights = trainer.network.adopt(folder.weights(), folder)
             metrics = _present(Predictor(trainer.task, trainer.network, weights), splits)
             metrics["train"] = trainer.position.speed() | {"reading_seconds": reading_seconds}
             trainer.write_log()
-            folder.write("curves.png", report.plot_curves(trainer.position.log))
+            folder.write("curves.png", plot_curves(trainer.position.log))
             folder.write_json("metrics.json", metrics)  # Last, so it shows that the run has ended.
         multihost_utils.sync_global_devices("scored")
 
@@ -67,14 +76,26 @@ class _Trainer:
         self.config, self.dev, self.folder = config.train, splits["dev"], folder
         self.writes = jax.process_index() == 0
         self.mesh = parallel.data_mesh()
-        self.task = TASKS[config.task].fit(config, splits["train"])
+        with naming(config.data.train):
+            self.task = task = TASKS[config.task].fit(config, splits["train"])
+        for name, examples in splits.items():
+            check_all(getattr(config.data, name) or config.data.train, examples, task.inputs.check)
+        rows = [task.inputs.encode(x) | task.targets(x) for x in splits["train"]]
+        depths = task.inputs.depths | ({"labels": 1} if "labels" in rows[0] else {})
         slots = count_blocks(min(self.config.batch_size, len(splits["train"])), self.mesh.size)
-        options = {"seed": self.config.seed, "num_shards": self.mesh.size}
-        self.batcher = self.task.batcher(splits["train"], slots, training=True, **options)
+        self.batcher = Batches(
+            rows,
+            depths,
+            slots,
+            epochs=self.config.epochs,
+            seed=self.config.seed,
+            num_shards=self.mesh.size,
+        )
 
     def fit(self, checkpoints: Checkpoints) -> None:
         self.network, config = Network(self.task), self.config
-        optimizer = make_optimizer(config, config.epochs * len(self.batcher.plan(0)))
+        steps = config.epochs * len(self.batcher.plan(0))
+        optimizer = make_optimizer(config, steps, fine_tunes=self.task.inputs.start is not None)
         self.update = make_update(self.network, optimizer, self.mesh, config.seed)
         weights = self.network.draw()
         fresh = jax.device_get((weights, jax.jit(optimizer.init)(weights)))
@@ -145,8 +166,9 @@ class _Trainer:
     def _best_step(self) -> int | None:
         """The last of the steps with the best dev score, if any has a score yet."""
         sign = 1 if self.task.higher_is_better else -1
-        scored = [entry for entry in self.position.log if "dev" in entry]
-        scores = [(sign * next(iter(x["dev"].values())), x["step"]) for x in scored]
+        name = self.task.main_metric
+        scored = [entry for entry in self.position.log if name in entry.get("dev", ())]
+        scores = [(sign * x["dev"][name], x["step"]) for x in scored]
         return max(scores)[1] if scores else None
 
     def _recover_best(self, checkpoints: Checkpoints) -> None:

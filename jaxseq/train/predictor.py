@@ -1,62 +1,23 @@
 """A trained model with its vocabularies: predicts, evaluates and exports."""
 
-import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 
-from jaxseq.interop import upgrade_state
-from jaxseq.ragged.array import unchecked
+from jaxseq.train.batches import Batches
 from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
-from jaxseq.train.readers import Example, read_held_out, to_example
+from jaxseq.train.inputs import inputs_for
+from jaxseq.train.network import Network, Weights
+from jaxseq.train.readers import Example, check_all, read_held_out, to_example
 from jaxseq.train.readers.lines import Malformed, Record
-from jaxseq.train.shapes import Shapes
-from jaxseq.train.tasks import TASKS, Task
+from jaxseq.train.tasks import TASKS, Answer, Task
+from jaxseq.train.writing import replace_file
 
-Weights = dict[str, Any]
 _BATCH_SIZE = 128
-_LEAST_CAPACITY = 32
-
-
-class Network:
-    """A task's NNX model, as a pure function of named weights."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._graph, state = nnx.split(nnx.eval_shape(self._build))
-        params, self._streams = nnx.split_state(state, nnx.Param, ...)
-        self._tree = jax.tree.structure(params)
-        self.shapes = _by_name(params)
-        self.batch_shapes = Shapes(least=_LEAST_CAPACITY)
-        self.predict = jax.jit(lambda weights, inputs: self.bind(weights).predict(inputs))
-
-    def draw(self) -> Weights:
-        """The initial weights, which the config's seed decides."""
-        return jax.jit(lambda: _by_name(nnx.state(self._build(), nnx.Param)))()
-
-    def read(self, folder: RunFolder) -> Weights:
-        """A run's best weights, under today's names whatever its format."""
-        weights = folder.weights()
-        try:
-            return upgrade_state(weights, self.shapes)
-        except ValueError as error:
-            cause = str(error).removeprefix("upgrade_state: ")
-            raise UserError(
-                f"{folder.path}: best.safetensors does not fit run.json and vocabularies.json: "
-                + cause.replace("`like`", "the model").replace("`saved`", "the file")
-            ) from None
-
-    def bind(self, weights: Weights) -> Any:
-        """The model with these weights. Its own random streams are unset: pass it `rngs`."""
-        params = jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
-        return nnx.merge(self._graph, params, self._streams)
-
-    def _build(self) -> Any:
-        return self._task.build(nnx.Rngs(self._task.config.train.seed))
 
 
 class Predictor:
@@ -72,54 +33,93 @@ class Predictor:
         self.weights = jax.device_put(weights, jax.local_devices()[0])
 
     def predict(self, texts: Sequence[Any]) -> list[Any]:
-        """Returns a label, or a list of them, for each of `[count]` strings or lists of tokens."""
+        """Returns a label, or a list of them, for each of `[count]` texts.
+
+        A text is a string or a list of tokens. A series is a list, or an array `[time, features]`.
+        """
+        return [answer["prediction"] for answer in self.predict_with_scores(texts)]
+
+    def predict_with_scores(
+        self, texts: Sequence[Any], *, top_k: int | None = None
+    ) -> list[dict[str, Any]]:
+        """Returns what `jaxseq predict` prints for each of `[count]` texts, but for its `line`.
+
+        That is `tokens`, `prediction` and `probability`, and an entity tagger's `spans`. With
+        `top_k`, a classifier adds that many of its likeliest labels as `top`.
+        """
         if isinstance(texts, str):
             raise TypeError("predict: `texts` must be a list of texts, got one string.")
         records = (Record(index, text, None) for index, text in enumerate(texts))
         try:
-            return self.run([to_example(x, self.task.config, labelled=False) for x in records])
+            examples = [to_example(x, self.task.config, labelled=False) for x in records]
+            for example in examples:
+                self.task.inputs.check(example)
         except Malformed as error:
             raise UserError("predict: text {}: {}.".format(*error.args)) from None
+        return self.answer(examples, top_k)
 
     def evaluate(
-        self, path: str | os.PathLike[str], *, file_format: str | None = None
-    ) -> dict[str, float]:
-        """Returns the task's metrics on a labelled file, whose suffix `file_format` overrides."""
-        config, trained = self.task.config, self.task.trained_labels
-        return self.score(read_held_out(os.fspath(path), config, trained, file_format=file_format))
+        self,
+        path: str | os.PathLike[str],
+        *,
+        file_format: str | None = None,
+        by_label: bool = False,
+        confusion: str | os.PathLike[str] | None = None,
+    ) -> dict[str, Any]:
+        """Returns the task's metrics on a labelled file.
+
+        Args:
+            path: The file.
+            file_format: Overrides its suffix.
+            by_label: Adds `by_label`, with each label's `precision`, `recall`, `f1` and `support`.
+            confusion: A `.png` file in which to draw the confusion matrix.
+        """
+        task, path = self.task, os.fspath(path)
+        if confusion is not None and Path(confusion).suffix.lower() != ".png":
+            raise UserError(f"{confusion}: the name of the picture must end with .png.")
+        if by_label or confusion is not None:
+            task.pairs([], [])  # A task that has none refuses before any work is done.
+        examples = read_held_out(path, task.config, task.trained_labels, file_format=file_format)
+        check_all(path, examples, task.inputs.check)
+        predictions = self.run(examples)
+        metrics: dict[str, Any] = task.score(examples, predictions)
+        if by_label:
+            table = task.tally(examples, predictions).by_label()
+            metrics["by_label"] = {label: scores._asdict() for label, scores in table.items()}
+        if confusion is not None:
+            from jaxseq.train.plots import plot_confusion  # Matplotlib is slow to import.
+
+            replace_file(Path(confusion), plot_confusion(task.pairs(examples, predictions)))
+        return metrics
 
     def export(self) -> Any:
         """Returns an ONNX `ModelProto`, with the vocabularies and the config in its metadata."""
-        from jaxseq.onnx import export  # It is an optional extra.
+        from jaxseq.train.exporting import export_model  # It needs an optional extra.
 
-        scope = jax.export.SymbolicScope()
-        inputs: dict[str, Any] = {}
-        for name, depth in self.task.input_levels.items():
-            axes = ["batch", *["sentences"] * (self.task.levels - 1), "tokens", "characters"]
-            shapes = [jax.export.symbolic_shape(axis, scope=scope) for axis in axes[: depth + 1]]
-            *lengths, inputs[name] = (jax.ShapeDtypeStruct(shape, "int32") for shape in shapes)
-            for level in reversed(lengths):
-                inputs[name] = unchecked(inputs[name], level)
-        proto = export(lambda inputs: self._network.bind(self.weights).predict(inputs), inputs)
-        vocabularies = {name: x.tokens for name, x in self.task.vocabularies.items()}
-        config = self.task.config.model_dump(exclude={"data": {"train", "dev", "test"}})
-        for key, value in (("vocabularies", vocabularies), ("config", config)):
-            proto.metadata_props.add(key=key, value=json.dumps(value))
-        return proto
+        return export_model(self.task, self._network.bind(self.weights))
 
-    def run(self, examples: Sequence[Example]) -> list[Any]:
-        """Predicts for examples, in their order."""
+    def answer(self, examples: Sequence[Example], top_k: int | None = None) -> list[Answer]:
+        """Answers examples that have been read and checked, in their order."""
+        if top_k is not None and self.task.config.task != "classification":
+            raise UserError("the top labels (--top-k) are for a classifier only.")
+        if top_k is not None and top_k < 1:
+            raise UserError(f"the number of top labels (--top-k) must be at least 1, got {top_k}.")
         if not examples:
             return []
+        inputs, answers = self.task.inputs, []
         batch_size = min(_BATCH_SIZE, 1 << (len(examples) - 1).bit_length())
-        predictions = []
-        batcher = self.task.batcher(
-            examples, batch_size, training=False, seed=None, shapes=self._network.batch_shapes
-        )
-        for batch in batcher.epoch(0):
-            outputs = self._network.predict(self.weights, batch.data)
-            predictions += self.task.read(outputs)[: batch.mask.sum()]
-        return predictions
+        rows = list(map(inputs.encode, examples))
+        batches = Batches(rows, inputs.depths, batch_size, shapes=self._network.batch_shapes)
+        for indices in batches.plan(0):
+            outputs = self._network.predict(self.weights, batches.gather(indices).data)
+            ids, probabilities = jax.device_get(outputs)
+            batch = [examples[index] for index in indices if index >= 0]
+            answers += self.task.read(batch, ids, probabilities, top_k)
+        return [{"tokens": x.tokens} | answer for x, answer in zip(examples, answers, strict=True)]
+
+    def run(self, examples: Sequence[Example]) -> list[Any]:
+        """The predictions alone."""
+        return [answer["prediction"] for answer in self.answer(examples)]
 
     def score(self, examples: Sequence[Example]) -> dict[str, float]:
         return self.task.score(examples, self.run(examples))
@@ -128,14 +128,10 @@ class Predictor:
 def load_run(path: str | os.PathLike[str]) -> Predictor:
     """Loads the best weights from a folder of `jaxseq train`, to predict on `[count]` texts."""
     folder = RunFolder(path)
-    config = folder.config()
-    task = TASKS[config.task](config, folder.vocabularies())
+    config, vocabularies = folder.config(), folder.vocabularies()
+    weights = folder.weights()  # It checks the files that are read below.
+    kind, inputs = TASKS[config.task], inputs_for(config)
+    assets = {name: folder.read_json(f"{name}.json") for name in inputs.asset_names}
+    task = kind(inputs(config, kind.levels, vocabularies, assets), vocabularies["labels"])
     network = Network(task)
-    return Predictor(task, network, network.read(folder))
-
-
-def _by_name(params: nnx.State) -> Weights:
-    return {
-        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(params)
-    }
+    return Predictor(task, network, network.adopt(weights, folder))

@@ -1,11 +1,7 @@
-"""What people see of a run: a progress bar, a line for each epoch, and learning curves."""
-
-import io
-from typing import Any
+"""What people see of a run: a progress bar, a line for each epoch, and tables of scores."""
 
 import jax
 import rich
-from matplotlib.figure import Figure
 from rich import progress
 
 from jaxseq.train.writing import discard_output, printable
@@ -37,18 +33,12 @@ def describe(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in metrics.items())
 
 
-def plot_curves(log: list[dict[str, Any]]) -> bytes:
-    """The training loss and the dev metrics by epoch, as a PNG."""
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
-    scored = [x for x in log if "dev" in x]
-    left, right = figure.subplots(1, 2, sharex=True)
-    left.plot([x["epoch"] for x in log], [x["loss"] for x in log], marker=".")
-    left.set(xlabel="epoch", title="training loss")
-    for name in scored[0]["dev"]:
-        right.plot(
-            [x["epoch"] for x in scored], [x["dev"][name] for x in scored], marker=".", label=name
-        )
-    right.set(xlabel="epoch", title="dev")
-    right.legend()
-    figure.savefig(image := io.BytesIO(), format="png")
-    return image.getvalue()
+def table(rows: dict[str, dict[str, float]]) -> str:
+    """The scores of each label, in columns."""
+    names = list(map(printable, rows))
+    width = max(map(len, ["label", *names]))
+    lines = [f"{'label':{width}}  precision  recall      f1  support\n"]
+    for name, x in zip(names, rows.values(), strict=True):
+        numbers = f"{x['precision']:9.4f}  {x['recall']:6.4f}  {x['f1']:6.4f}  {x['support']:7}"
+        lines.append(f"{name:{width}}  {numbers}\n")
+    return "".join(lines)

@@ -27,7 +27,7 @@ def read_splits(config: Config, trained: Collection[str] = ()) -> dict[str, list
         splits[name] = read_held_out(paths[name], config, labels)
     if "dev" not in splits:
         # Examples with the same text stay together, or the dev set would be in the training set.
-        keys = [tuple(example.tokens) for example in splits["train"]]
+        keys = [repr(example.tokens) for example in splits["train"]]
         if len(texts := list(dict.fromkeys(keys))) < 2:
             raise UserError(f"{paths['train']}: too few examples to hold some out; set `data.dev`.")
         count = min(max(round(config.data.dev_fraction * len(texts)), 1), len(texts) - 1)

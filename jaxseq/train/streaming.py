@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jaxseq.train.errors import UserError
-from jaxseq.train.readers import Example, stream_examples
+from jaxseq.train.readers import Example, check_all, stream_examples
 from jaxseq.train.tasks import Task
 
 _MOST_EXAMPLES, _MOST_CHARACTERS = 2048, 1_000_000
@@ -31,6 +31,7 @@ def answer_in_chunks(
             trained=task.trained_labels,
             before_waiting=flush,
         ):
+            check_all(path, [example], task.inputs.check)
             chunk.append(example)
             size += sum(len(x) + 1 + sum(map(len, x)) for x in example.sentences)
             if len(chunk) == _MOST_EXAMPLES or size >= _MOST_CHARACTERS:

@@ -12,10 +12,12 @@ from jax.sharding import Mesh
 from jaxseq.data.batcher import Batch
 from jaxseq.parallel import mean_over_shards
 from jaxseq.train.config import Train
-from jaxseq.train.predictor import Network, Weights
+from jaxseq.train.network import PRETRAINED, Network, Weights
 
 
-def make_optimizer(config: Train, total_steps: int) -> optax.GradientTransformation:
+def make_optimizer(
+    config: Train, total_steps: int, *, fine_tunes: bool = False
+) -> optax.GradientTransformation:
     """AdamW on clipped gradients, at a rate that warms up and then falls linearly to zero."""
     warmup = config.warmup_fraction * total_steps + 1
 
@@ -26,7 +28,13 @@ def make_optimizer(config: Train, total_steps: int) -> optax.GradientTransformat
     def kernels(weights: Weights) -> dict[str, bool]:
         return {name: weight.ndim > 1 for name, weight in weights.items()}
 
+    def published(weights: Weights) -> dict[str, bool]:
+        return {name: name.startswith(PRETRAINED) for name in weights}
+
     optimizer = optax.adamw(rate, b2=0.98, weight_decay=config.weight_decay, mask=kernels)
+    if fine_tunes:
+        slower = optax.scale(config.pretrained_learning_rate / config.learning_rate)
+        optimizer = optax.chain(optimizer, optax.masked(slower, published))
     return optax.chain(optax.clip_by_global_norm(config.max_gradient_norm), optimizer)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+UNKNOWN = "<unknown token>"
+
 
 class Vocabulary:
     """Numbers tokens by their place in a list. Id 0 is for every token that is not listed."""

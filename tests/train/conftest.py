@@ -2,8 +2,10 @@ import contextlib
 import json
 import os
 import random
+import re
 import resource
 import shutil
+from pathlib import Path
 
 import jax
 import pytest
@@ -58,6 +60,25 @@ def training(tmp_path_factory, _private_cache):
 def run(training, tmp_path):
     """A copy of that run's folder."""
     return shutil.copytree(training[3], tmp_path / "run")
+
+
+@pytest.fixture(scope="package")
+def documented():
+    """The names of the program that the docs give for an exported model. It needs no jaxseq."""
+    page = (Path(__file__).parents[2] / "docs" / "training-export.md").read_text()
+    source = "".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    assert "jax" not in source
+    exec(source, names := {})
+    return names
+
+
+def chosen(probabilities, labels, predictor):
+    """Of an exported model's probabilities, those of the labels that it predicted."""
+    task = predictor.task
+    if task.config.task == "seq2seq":
+        return list(probabilities)
+    flat = labels if task.config.task == "classification" else [x for row in labels for x in row]
+    return [row[index] for row, index in zip(probabilities, task.labels.encode(flat), strict=True)]
 
 
 @contextlib.contextmanager

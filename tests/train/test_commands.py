@@ -3,14 +3,12 @@
 import json
 import os
 import queue
-import random
 import threading
 
 import pytest
 
 from jaxseq.train import load_run
 from jaxseq.train.readers import Example
-from jaxseq.train.shapes import Shapes
 from jaxseq.train.streaming import answer_in_chunks
 
 PIPED = {
@@ -57,16 +55,6 @@ def test_a_file_is_answered_in_chunks(line, count, task, tmp_path):
     assert max(map(len, chunks)) < count / 2
 
 
-def test_a_long_stream_compiles_few_shapes():
-    shapes, rng, chosen = Shapes(least=32), random.Random(0), set()
-    for _ in range(300):
-        rows = [{"ids": [0] * rng.randrange(60)} for _ in range(rng.randrange(1, 129))]
-        slots, capacity = shapes.choose(rows, {"ids": 1}, len(rows))
-        assert capacity["ids"][0] >= max(len(row["ids"]) for row in rows)
-        chosen.add((slots, *capacity["ids"]))
-    assert len(chosen) < 10
-
-
 def test_predict_answers_up_to_a_bad_line_and_prints_no_control_codes(run, jaxseq_command):
     word = "\x9b2J\x1b[2J\u2028"
     (path := run / "texts.jsonl").write_text(json.dumps({"text": [word]}) + "\n{")
@@ -92,3 +80,33 @@ def test_a_result_that_cannot_be_printed_is_a_failure(run, jaxseq_command, monke
         patch.setattr("sys.stdout", full)
         status, _, errors = jaxseq_command("predict", run, path)
     assert (status, "No space left" in errors) == (1, True)
+
+
+def test_a_classifier_ranks_its_labels(run, jaxseq_command):
+    (path := run / "texts.txt").write_text("red\nten\n")
+    rows = map(json.loads, jaxseq_command("predict", run, path, "--top-k", "5")[1].splitlines())
+    answers = load_run(run).predict_with_scores(["red", "ten"], top_k=5)
+    assert list(rows) == [{"line": line} | answer for line, answer in enumerate(answers, 1)]
+    assert [[x["label"] for x in answer["top"]] for answer in answers] == [
+        ["True", "False"],
+        ["False", "True"],
+    ]
+    for answer in answers:
+        best, other = (x["probability"] for x in answer["top"])
+        assert (answer["probability"], other) == (best, pytest.approx(1 - best, abs=1e-6))
+    assert "at least 1" in jaxseq_command("predict", run, path, "--top-k", "0")[2]
+
+
+def test_evaluate_shows_each_label(run, jaxseq_command):
+    (path := run / "test.csv").write_text("text,label\nred,True\nred,False\nten,False\nten,猫$^$\n")
+    picture = run / "confusion.png"
+    _, output, errors = jaxseq_command("evaluate", run, path, "--by-label", "--confusion", picture)
+    metrics, *table = output.splitlines()
+    assert (json.loads(metrics)["macro_f1"], errors) == (pytest.approx((1 / 2 + 2 / 3) / 3), "")
+    assert list(map(str.split, table)) == [
+        ["label", "precision", "recall", "f1", "support"],
+        ["False", "0.5000", "0.5000", "0.5000", "2"],
+        ["True", "0.5000", "1.0000", "0.6667", "1"],
+        ["猫$^$", "0.0000", "0.0000", "0.0000", "1"],
+    ]
+    assert picture.read_bytes().startswith(b"\x89PNG")

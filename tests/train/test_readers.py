@@ -40,6 +40,7 @@ TEXTS = [
     ([["猫", "だ", "नमस्ते"]], ["no"]),
     ([[]], ["no"]),
 ]
+ENTITIES = [([["#", "café"]], ["O", "B-ORG"]), ([["#1", "."]], ["O", "O"])]
 FILES = {
     "a.csv": ("classify_csv", 'text,label\n"a, ""café""\nb",yes\n猫だ नमस्ते,no\n,no\n', TEXTS),
     "semicolons.csv": (
@@ -69,6 +70,19 @@ FILES = {
         "ewt_genre",
         TREEBANK,
         [([["Do", "n't"], ["#"]], ["email"]), ([["café"]], ["blog"])],
+    ),
+    "news.conll": (
+        "ner_conll",
+        "-DOCSTART- -X- O\n\n# NN O\ncafé  NNP B-ORG \n\n\n-DOCSTART- -X- O\n#1 CD O\n. . O",
+        ENTITIES,
+    ),
+    "tabs.bio": ("ner_conll", "# id = 1\n#\tO\ncafé\tB-ORG\t\n\t\n#1\tO\n.\tO\n", ENTITIES),
+    "phrases.iob": ("ner_conll", "Hà Nội\tB-LOC\n", [([["Hà Nội"]], ["B-LOC"])]),
+    "treebank.conll": ("ewt_tagger", conllu("# text = a", "1 a _ X"), [([["a"]], ["X"])]),
+    "series.jsonl": (
+        "classify_series",
+        '{"text": [[1, 2.5], [-3e2, 0]], "label": 1}\n{"text": [4, 5], "label": 2}',
+        [([[[1, 2.5], [-300, 0]]], ["1"]), ([[[4], [5]]], ["2"])],
     ),
     "cmu.dict": (
         "cmudict_g2p",
@@ -170,12 +184,27 @@ def test_a_file_with_no_suffix_is_known_by_its_start(name, tmp_path):
         ("a.dict", "hot dog  HH AA T\n", "line 1: it is unclear where the word ends"),
         ("a.dict", "hot\t0.98\tHH AA T\n", "line 1: a number follows the word"),
         ("a.dict", "hot # no phones\n", "line 1: `label` is missing"),
+        ("a.bio", "a O\nb\n", "line 2: expected a token and its tag"),
+        ("a.bio", "a DT O\n\nb NN\n", "line 3: there are 2 columns, but line 1 has 3"),
+        ("a.bio", "a\tO\n\tO\n", "line 2: there is no token"),
+        ("a.bio", "1 a O\n2 b B-X\n", "line 1: the first column numbers the tokens"),
+        ("a.bio", "word tag\na B-X\n", "line 1: the tag 'tag' is not `O`"),
+        ("a.bio", "a B-X\n\nb b-x\n", "line 3: .* differ only in case"),
+        ("s.jsonl", '{"text": [1, NaN], "label": 1}', "line 1: `text`, at index 1, has NaN"),
+        ("s.jsonl", '{"text": [[1e39]], "label": 1}', "line 1: .* infinite or too large"),
+        ("s.jsonl", '{"text": [[1, 2], [3]], "label": 1}', "line 1: .* width 1, but it starts"),
+        ("s.jsonl", '{"text": [[1, null]], "label": 1}', "line 1: .* null, which is not a number"),
+        ("s.jsonl", '{"text": [1, "2"], "label": 1}', "line 1: .* '2', which is not a number"),
+        ("s.jsonl", '{"text": [true], "label": 1}', "line 1: .* not a number"),
+        ("s.jsonl", '{"text": [[]], "label": 1}', "line 1: .* width 0"),
+        ("s.jsonl", '{"text": "1 2", "label": 1}', "line 1: `text` must be a list of numbers"),
         ("a.dat", "just words", "cannot tell the format"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_what_is_wrong_is_named_with_its_file_and_line(name, content, message, tmp_path):
     configs = {"a.conllu": "ewt_tagger", "a.dict": "cmudict_g2p", "tags.csv": "quickstart"}
+    configs |= {"a.bio": "ner_conll", "s.jsonl": "classify_series"}
     settings = ["data.text_tokens=spaces"] if name == "tags.csv" else []
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path / name, configs.get(name, "classify_csv"), content, *settings)
@@ -225,6 +254,12 @@ def test_predict_refuses_what_has_two_readings(name, content, message, tmp_path)
     with pytest.raises(UserError, match=message):
         texts(tmp_path / name, content, trained={"HH"})
     assert texts(tmp_path / name, content, file_format="text") == content.splitlines()
+
+
+def test_an_entity_tagger_does_not_take_tagged_lines_for_sentences(tmp_path):
+    with pytest.raises(UserError, match=r"line 1: .* --format conll or --format text"):
+        read(tmp_path / "test.txt", "ner_conll", "Paris B-LOC\n", labelled=False)
+    assert read(tmp_path / "a.bio", "ner_conll", "a\nb\n", labelled=False) == [([["a", "b"]], [])]
 
 
 @pytest.mark.parametrize(

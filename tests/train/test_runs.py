@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from jaxseq.train.folder import RunFolder
 from tests.helpers import assert_close
 from tests.train.conftest import prepare
 
+CONFIGS = Path(__file__).parents[2] / "configs"
 COMMAND = [sys.executable, "-m", "jaxseq"]
 
 
@@ -142,6 +144,8 @@ def test_transposed_weights_are_saved_whole(tmp_path):
         ("task = 'tagging'", [], "`data.train` is missing"),
         ("task = 'tagging'", ["train.epochs=many"], "valid integer"),
         ("task = 'tagging'", ["data.train=absent.csv"], "absent.csv: No such file"),
+        ("task = 'seq2seq'", ["data.train=x", "model.pretrained=y"], "classification and tagging"),
+        ("task = 'tagging'", ["data.train=x", "model.truncate=true"], "is for `model.pretrained`"),
         ("task = ", [], "not valid TOML"),
         ('"\\u001b[1m" = 1', [], "no setting `\\x1b[1m`"),
     ],
@@ -157,6 +161,6 @@ def test_a_bad_config_gets_one_line_and_starts_nothing(
     assert message in errors
 
 
-@pytest.mark.parametrize("name", ["classify_csv", "cmudict_g2p", "ewt_genre", "ewt_tagger"])
+@pytest.mark.parametrize("name", [x.stem for x in sorted(CONFIGS.glob("*.toml"))])
 def test_shipped_configs_load_by_name(name):
     assert load_config(name, ["data.train=1"]).data.train == "1"

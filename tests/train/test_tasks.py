@@ -5,15 +5,14 @@ import json
 import logging
 
 import jax
-import onnx
 import pytest
 
 import jaxseq
 from jaxseq.train.config import load_config
 from jaxseq.train.readers import Example, read_examples
 from jaxseq.train.tasks import TASKS
-from tests.helpers import run_onnx
-from tests.train.conftest import prepare
+from tests.helpers import assert_close
+from tests.train.conftest import chosen, prepare
 
 
 @pytest.mark.parametrize(
@@ -30,7 +29,7 @@ from tests.train.conftest import prepare
     ],
 )
 def test_train_evaluate_predict_and_export(
-    task, settings, tmp_path, jaxseq_command, caplog, monkeypatch
+    task, settings, tmp_path, jaxseq_command, caplog, monkeypatch, documented
 ):
     run, data = tmp_path / "run", tmp_path / "data.jsonl"
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
@@ -63,21 +62,9 @@ def test_train_evaluate_predict_and_export(
     )
 
     assert jaxseq_command("export", run, tmp_path / "model.onnx")[0] == 0
-    proto = onnx.load(tmp_path / "model.onnx")
-    metadata = {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
-    assert metadata["vocabularies"]["labels"] == predictor.task.labels.tokens
-    examples = [predictor.task.inputs(Example(0, [text.split()], [])) for text in texts[:4]]
-    inputs = {
-        name: jaxseq.Ragged.from_list([x[name] for x in examples], depth=depth)
-        for name, depth in predictor.task.input_levels.items()
-    }
-    outputs = run_onnx(proto)(inputs)
-    outputs = (
-        outputs[0]
-        if task == "classification"
-        else jaxseq.Ragged(*outputs, capacity=len(outputs[0]))
-    )
-    assert predictor.task.read(outputs) == predictions[:4]
+    labels, probabilities = documented["predict"](tmp_path / "model.onnx", texts[:4])
+    assert labels == predictions[:4]
+    assert_close(chosen(probabilities, labels, predictor), [x["probability"] for x in printed[:4]])
 
 
 def test_error_rates_count_a_word_once_against_its_closest_target():

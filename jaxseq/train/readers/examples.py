@@ -3,14 +3,16 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from jaxseq.train.config import Config
+from jaxseq.train.entities import is_entity_tag
 from jaxseq.train.errors import UserError
 from jaxseq.train.readers.formats import read_records
 from jaxseq.train.readers.labels import WAY_OUT, Spellings, is_number
 from jaxseq.train.readers.lines import Malformed, Record, check_length, file_name
+from jaxseq.train.readers.series import to_frames
 from jaxseq.train.readers.tokens import to_string, to_tokens
 
 # What a list of tags becomes when pandas writes it into a cell.
@@ -19,14 +21,17 @@ _TOTAL = re.compile(r"((grand ?)?totals?|sum):?", re.IGNORECASE)
 
 
 class Example(NamedTuple):
-    """Sentences of tokens, and labels: one class, a tag for each token, or a target sequence."""
+    """Sentences of tokens, and labels: one class, a tag for each token, or a target sequence.
+
+    A token is a string or, in a series, a list of floats.
+    """
 
     line: int
-    sentences: list[list[str]]
+    sentences: list[list[Any]]
     labels: list[str]
 
     @property
-    def tokens(self) -> list[str]:
+    def tokens(self) -> list[Any]:
         return [token for sentence in self.sentences for token in sentence]
 
 
@@ -50,7 +55,7 @@ def stream_examples(
         before_waiting: Called whenever a pipe has nothing more to give yet.
     """
     spellings = Spellings(config, trained)
-    with _naming(path):
+    with naming(path):
         for record in read_records(
             path,
             config,
@@ -77,9 +82,10 @@ def read_examples(
     )
     if labelled and not examples:
         raise UserError(f"{file_name(path)}: there are no examples in it.")
-    if labelled and config.task == "classification" and not config.data.exact_labels:
-        with _naming(path):
-            _check_numbered_classes(examples, trained)
+    checks = {"classification": _check_numbered_classes, "tagging": _check_entity_tags}
+    if labelled and config.task in checks and not config.data.exact_labels:
+        with naming(path):
+            checks[config.task](examples, trained)
     return examples
 
 
@@ -98,20 +104,31 @@ def read_held_out(
 
 
 def to_example(record: Record, config: Config, labelled: bool) -> Example:
-    """Splits a text, unless it is a list of tokens already or, for a document, a list of those."""
-    line, text, label = record
-    data, is_document = config.data, config.task == "classification"
-    nested = is_document and isinstance(text, list) and all(isinstance(x, list) for x in text)
-    parts = text if nested else [text]
-    if any(isinstance(token, float) for x in parts if isinstance(x, list) for token in x):
-        raise Malformed(line, f"`{data.text}` is a list of floating-point numbers, not of tokens")
-    sentences = [to_tokens(line, data.text, x, data.text_tokens) for x in parts]
+    """Splits a record's text into tokens, and reads its labels if it is `labelled`."""
+    (line, text, label), data = record, config.data
+    sentences = _sentences(line, text, config)
     length = sum(map(len, sentences))
     labels = _labels(line, label, config) if labelled else []
     check_length(line, max(length, len(labels), len(sentences)), data.max_length)
     if labelled and config.task == "tagging" and len(labels) != length:
         raise Malformed(line, f"there are {length} tokens but {len(labels)} tags")
     return Example(line, sentences, labels)
+
+
+def _sentences(line: int, text: Any, config: Config) -> list[list[Any]]:
+    """Splits a text, unless it is a list of tokens already or, for a document, a list of those."""
+    data, is_document = config.data, config.task == "classification"
+    if data.text_tokens == "numbers":
+        return [to_frames(line, data.text, text)]
+    nested = is_document and isinstance(text, list) and all(isinstance(x, list) for x in text)
+    parts = text if nested else [text]
+    if any(isinstance(token, float) for x in parts if isinstance(x, list) for token in x):
+        raise Malformed(
+            line,
+            f"`{data.text}` is a list of floating-point numbers, not of tokens; "
+            'for a series, set `data.text_tokens` to "numbers"',
+        )
+    return [to_tokens(line, data.text, x, data.text_tokens) for x in parts]
 
 
 def _labels(line: int, label: object, config: Config) -> list[str]:
@@ -139,12 +156,38 @@ def _check_numbered_classes(examples: list[Example], trained: Collection[str]) -
             continue
         if words == [label] and len(counts) > 2:
             raise Malformed(example.line, f"only the label {label[:80]!r} is no number; {WAY_OUT}")
-        if not words and example is examples[-1] and _TOTAL.fullmatch("".join(example.tokens)):
+        if (
+            not words
+            and example is examples[-1]
+            and _TOTAL.fullmatch("".join(map(str, example.tokens)))
+        ):
             raise Malformed(example.line, f"this looks like a row of totals; {WAY_OUT}")
 
 
+def _check_entity_tags(examples: list[Example], trained: Collection[str]) -> None:
+    """A header, a title or a typo would otherwise be a tag, and no spans would be scored."""
+    counts = Counter(label for example in examples for label in example.labels)
+    others = {label for label in counts if not is_entity_tag(label)}
+    has_entities = any(label.startswith(("B-", "I-")) for label in counts)
+    if has_entities and all(counts[x] == 1 and x not in trained and x[1:2] != "-" for x in others):
+        for example in examples:
+            for label in others.intersection(example.labels):
+                raise Malformed(
+                    example.line,
+                    f"the tag {label[:80]!r} is not `O`, and has no prefix such as `B-`; {WAY_OUT}",
+                )
+
+
+def check_all(path: str, examples: Iterable[Example], check: Callable[[Example], None]) -> None:
+    """Runs a further check, which may raise `Malformed`, on examples from a file."""
+    with naming(path):
+        for example in examples:
+            check(example)
+
+
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def naming(path: str) -> Iterator[None]:
+    """Turns `Malformed` into an error for users, which names the file."""
     try:
         yield
     except Malformed as error:

@@ -8,14 +8,17 @@ from itertools import chain, islice
 from pathlib import Path
 
 from jaxseq.train.config import Config, Data
-from jaxseq.train.readers import by_line, stdlib, tables, treebanks
+from jaxseq.train.readers import by_line, conll, stdlib, tables, treebanks
 from jaxseq.train.readers.lines import Malformed, Record, plain, read_lines
 from jaxseq.train.readers.tokens import split
 
 _SUFFIXES = {
+    ".bio": "conll",
+    ".conll": "conll",
     ".conllu": "conllu",
     ".csv": "csv",
     ".dict": "lexicon",
+    ".iob": "conll",
     ".json": "jsonl",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -24,6 +27,7 @@ _SUFFIXES = {
 _CONLLU_LINE = re.compile(
     r"[\d.-]+(\t[^\t]*){9}|# (newdoc$|(newdoc id|newpar id|sent_id|text|generator|global\.\w+) =)"
 )
+_CONLL_LINE = re.compile(r"(\S+[ \t]+){1,3}(O|[BIES]-\S+)\s*$")
 _JSON_START = re.compile(r'\s*(\[\s*$|(\[\s*)?\{\s*"[^"]*"\s*:)')
 
 
@@ -41,7 +45,9 @@ def read_records(
         return stdlib.read_stdlib()
     data, lines = config.data, read_lines(path, before_waiting)
     columns = [data.text, data.label]
-    if not (file_format := file_format or _declared_format(path, data, labelled)):
+    if not file_format and (file_format := _declared_format(path, data, labelled)) == "conll":
+        file_format, lines = _conll_or_conllu(lines)
+    elif not file_format:
         file_format, lines = _labelled_format(lines, data) if labelled else _any_format(lines, data)
 
     def is_target(text: str) -> bool:
@@ -57,6 +63,10 @@ def read_records(
             return by_line.read_json_lines(lines, columns[: 1 + labelled])
         case "lexicon":
             return by_line.read_lexicon(lines, is_target)
+        case "conll" if config.task == "classification" and labelled:
+            raise Malformed(1, "the format `conll` has a tag for each token, and no classes")
+        case "conll":
+            return conll.read_conll(lines, labelled, data.max_length)
         case "conllu":
             whole = config.task == "classification"
             read = treebanks.read_documents if whole else treebanks.read_sentences
@@ -77,7 +87,18 @@ def _declared_format(path: str, data: Data, labelled: bool) -> str | None:
         return named
     if data.format in ("lexicon", "text") or (labelled and data.format != "auto"):
         return data.format
-    return None
+    return "jsonl" if data.text_tokens == "numbers" else None
+
+
+def _conll_or_conllu(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """People give treebanks the suffix `.conll` too. The first word tells them apart."""
+    top = []
+    for line in islice(lines, tables.HEADER_LINES):
+        top.append(line)
+        if line.strip() and not line.startswith("#"):
+            break
+    is_treebank = bool(top) and not top[-1].startswith("#") and _CONLLU_LINE.match(top[-1])
+    return "conllu" if is_treebank else "conll", chain(top, lines)
 
 
 def _labelled_format(lines: Iterator[str], data: Data) -> tuple[str, Iterator[str]]:
@@ -113,6 +134,8 @@ def _refuse_doubt(lines: Iterator[str], data: Data) -> Iterator[str]:
         if is_first and not found:
             is_header = tables.names_columns(line, [data.text])
             found = "jsonl" if _JSON_START.match(line) else "csv" if is_header else None
+        if not found and data.format == "conll" and _CONLL_LINE.match(line):
+            found = "conll"
         if found:
             raise Malformed(
                 number, f"this may be {found} or plain text; pass --format {found} or --format text"
@@ -125,6 +148,8 @@ def _refuse_doubt(lines: Iterator[str], data: Data) -> Iterator[str]:
 def _format_of(line: str, data: Data) -> str | None:
     if _CONLLU_LINE.match(line):
         return "conllu"
+    if line.startswith(conll.DOCUMENT_START):
+        return "conll"
     if _JSON_START.match(line) and f'"{plain(data.text)}"' in plain(line):
         return "jsonl"
     return "csv" if tables.names_columns(line, [data.text, data.label]) else None

@@ -1,6 +1,6 @@
 """The tasks that plug into the loop."""
 
-from jaxseq.train.tasks.base import Task
+from jaxseq.train.tasks.base import Answer, Task
 from jaxseq.train.tasks.classification import Classification
 from jaxseq.train.tasks.seq2seq import Seq2Seq
 from jaxseq.train.tasks.tagging import Tagging
@@ -11,4 +11,4 @@ TASKS: dict[str, type[Task]] = {
     "seq2seq": Seq2Seq,
 }
 
-__all__ = ["TASKS", "Task"]
+__all__ = ["TASKS", "Answer", "Task"]

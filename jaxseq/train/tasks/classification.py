@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxseq.ragged.array import Ragged
-from jaxseq.ragged.reductions import sequence_pool
+from jaxseq import Ragged, sequence_pool
 from jaxseq.train.encoders import Encoder
 from jaxseq.train.readers import Example
-from jaxseq.train.tasks.base import Task, cross_entropy
+from jaxseq.train.tasks.base import Answer, Task, as_printed, cross_entropy
 
 
 class Classifier(nnx.Module):
@@ -20,14 +19,14 @@ class Classifier(nnx.Module):
 
     def __init__(self, task: Task, rngs: nnx.Rngs) -> None:
         config, self.smoothing = task.config.model, task.config.train.label_smoothing
-        self.embedder = task.embedder(rngs)
-        depth = config.document_layers
+        self.embedder, self.pooling = task.inputs.embedder(rngs), task.inputs.pooling
         self.words = Encoder(config, self.embedder.out_features, config.num_layers, rngs)
-        self.sentences = nnx.data(Encoder(config, config.features, depth, rngs) if depth else None)
-        self.head = nnx.Linear(config.features, len(task.labels), rngs=rngs)
+        width, depth = self.words.out_features, config.document_layers
+        self.sentences = nnx.data(Encoder(config, width, depth, rngs) if depth else None)
+        self.head = nnx.Linear(width, len(task.labels), rngs=rngs)
 
     def __call__(self, inputs: dict[str, Ragged], rngs: nnx.Rngs | None) -> jax.Array:
-        sentences = sequence_pool(self.words(self.embedder(inputs, rngs), rngs), "max")
+        sentences = sequence_pool(self.words(self.embedder(inputs, rngs), rngs), self.pooling)
         if self.sentences is not None:
             sentences = self.sentences(sentences, rngs)
         return self.head(sequence_pool(sentences, "mean"))
@@ -35,8 +34,9 @@ class Classifier(nnx.Module):
     def loss(self, data: dict[str, Any], mask: jax.Array, rngs: nnx.Rngs) -> Any:
         return cross_entropy(self(data, rngs), data["label"], mask, self.smoothing)
 
-    def predict(self, inputs: dict[str, Ragged]) -> jax.Array:
-        return jnp.argmax(self(inputs, None), axis=1)
+    def predict(self, inputs: dict[str, Ragged]) -> tuple[jax.Array, jax.Array]:
+        logits = self(inputs, None)
+        return jnp.argmax(logits, axis=1), jax.nn.softmax(logits)
 
 
 class Classification(Task):
@@ -48,12 +48,28 @@ class Classification(Task):
     def targets(self, example: Example) -> dict[str, Any]:
         return {"label": self.labels.encode(example.labels)[0]}
 
-    def read(self, outputs: Any) -> list[str]:
-        return self.labels.decode(np.asarray(outputs))
+    def read(
+        self, examples: Sequence[Example], ids: Any, probabilities: Any, top_k: int | None
+    ) -> list[Answer]:
+        answers, names = [], self.labels.tokens
+        for best, row in zip(ids[: len(examples)], probabilities, strict=False):
+            answers.append({"prediction": names[best], "probability": as_printed(row[best])})
+            if top_k:
+                # Two logits may round to one probability, and the prediction must still lead.
+                order = np.lexsort((np.arange(len(row)) != best, -row))[:top_k]
+                top = [{"label": names[x], "probability": as_printed(row[x])} for x in order]
+                answers[-1]["top"] = top
+        return answers
+
+    def pairs(
+        self, examples: Sequence[Example], predictions: Sequence[Any]
+    ) -> list[tuple[str, str]]:
+        return [(x.labels[0], label) for x, label in zip(examples, predictions, strict=True)]
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
-        truths = np.array([example.labels[0] for example in examples], object)
+        tally = self.tally(examples, predictions)
         return {
-            "accuracy": float(np.mean(truths == np.array(predictions, object))),
-            "majority_baseline": float(np.unique_counts(truths).counts.max() / len(truths)),
+            "accuracy": tally.total().recall,
+            "majority_baseline": max(tally.true.values()) / len(examples),
+            "macro_f1": tally.macro_f1(),
         }

@@ -9,15 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxseq import nn
-from jaxseq.attention.positions import sinusoidal_encoding
-from jaxseq.decoding.beam import beam_search
-from jaxseq.decoding.sampling import greedy_decode
-from jaxseq.ragged.array import Ragged
+from jaxseq import Ragged, beam_search, nn, sinusoidal_encoding
 from jaxseq.train.encoders import Encoder, mode, transformer_options, with_positions
 from jaxseq.train.errors import UserError
 from jaxseq.train.readers import Example
-from jaxseq.train.tasks.base import Task, cross_entropy
+from jaxseq.train.tasks.base import Answer, Task, as_printed, cross_entropy
 
 EDGE = 0
 """The label that starts and ends every target."""
@@ -29,7 +25,7 @@ class Translator(nnx.Module):
     def __init__(self, task: Task, rngs: nnx.Rngs) -> None:
         config, self.smoothing = task.config.model, task.config.train.label_smoothing
         self.beam_size, self.max_length = config.beam_size, config.max_output_length
-        self.embedder = task.embedder(rngs)
+        self.embedder = task.inputs.embedder(rngs)
         self.encoder = Encoder(config, self.embedder.out_features, config.num_layers, rngs)
         self.labels = nnx.Embed(
             len(task.labels),
@@ -54,14 +50,20 @@ class Translator(nnx.Module):
         )
         return cross_entropy(self.head(y.values), labels.values, labels.mask, self.smoothing)
 
-    def predict(self, inputs: dict[str, Ragged]) -> Ragged:
+    def predict(self, inputs: dict[str, Ragged]) -> tuple[Ragged, jax.Array]:
         cache = self.decoder.init_cache(self.encode(inputs, None), self.max_length)
         start = jnp.full(cache.lengths.shape, EDGE, jnp.int32)
-        options: Any = {"max_length": self.max_length, "eos_id": EDGE}
-        if self.beam_size == 1:
-            return greedy_decode(self._step, cache, start, **options)
-        hypotheses, _ = beam_search(self._step, cache, start, beam_size=self.beam_size, **options)
-        return hypotheses.values.take(jnp.arange(start.shape[0]) * self.beam_size)
+        # A beam of one is greedy decoding, with a score.
+        hypotheses, scores = beam_search(
+            self._step,
+            cache,
+            start,
+            beam_size=self.beam_size,
+            max_length=self.max_length,
+            eos_id=EDGE,
+        )
+        best = hypotheses.values.take(jnp.arange(start.shape[0]) * self.beam_size)
+        return best, jnp.exp(scores[:, 0])
 
     def _step(self, cache: Any, labels: jax.Array) -> tuple[Any, jax.Array]:
         x = self.labels(labels)
@@ -76,6 +78,22 @@ class Seq2Seq(Task):
 
     def build(self, rngs: nnx.Rngs) -> Translator:
         return Translator(self, rngs)
+
+    @property
+    def main_metric(self) -> str:
+        return "word_error_rate"
+
+    def read(
+        self, examples: Sequence[Example], ids: Any, probabilities: Any, top_k: int | None
+    ) -> list[Answer]:
+        return [
+            {
+                "prediction": self.labels.decode(row),
+                "cut_short": len(row) == self.config.model.max_output_length,
+                "probability": as_printed(probability),
+            }
+            for row, probability in zip(ids.to_list()[: len(examples)], probabilities, strict=False)
+        ]
 
     def targets(self, example: Example) -> dict[str, Any]:
         if len(example.labels) >= (limit := self.config.model.max_output_length):
