@@ -26,11 +26,17 @@ def main() -> None:
         help=f"of {', '.join(suites)} (default: all)",
     )
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="leave out the others")
-    parser.add_argument("--treebank", help="a CoNLL-U training file, for the row tagger-epoch")
+    parser.add_argument(
+        "--treebank", help="a CoNLL-U training file, for tagger-epoch and the suite models"
+    )
     parser.add_argument("--write", action="store_true", help="put the figures in the docs")
     arguments = parser.parse_args()
     if unknown := set(arguments.chosen) - {*suites, *ROWS}:
         parser.error(f"no such suite or row: {', '.join(unknown)}")
+    needs_texts = {"models", *(name for name, row in ROWS.items() if row.suite == "models")}
+    if not arguments.treebank and needs_texts & set(arguments.chosen):
+        print("The suite models sits out: it needs --treebank.")
+        arguments.chosen = [name for name in arguments.chosen if name not in needs_texts]
     os.environ["JAXSEQ_TREEBANK"] = arguments.treebank or ""
 
     machine = _alone(costs.describe_machine)

@@ -37,6 +37,7 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
         f"![Speed-up over the fastest peer]({stem}.svg)",
         *_race(results),
         *_interfaces(results),
+        *_models(results),
     ]
     for suite, title in _TITLES.items():
         lines += _table(
@@ -116,10 +117,21 @@ def _interfaces(results: dict[str, Any]) -> list[str]:
     return [*_table("Interfaces", header, rows), "", note]
 
 
+def _models(results: dict[str, Any]) -> list[str]:
+    rows = []
+    for name, mode, result in _select(results, "models"):
+        ms = result["ms"]
+        others = [f"{_number(ms[x])} ({x})" for x in ms if x not in (OURS, fastest_peer(ms))]
+        first_call = _number(result["first_call_seconds"])
+        rows.append([*_cells(name, mode, result), ", ".join(others), first_call])
+    header = "Row|Mode|jaxseq|Fastest peer|Speed-up|Other peer|First call, s"
+    return _table("Published models", header, rows)
+
+
 def _profiles(results: dict[str, Any]) -> list[str]:
     profiles = {
         (name, mode): x["profile"]
-        for suite in ("race", *_TITLES)
+        for suite in ("race", "models", *_TITLES)
         for name, mode, x in _select(results, suite)
         if x.get("profile")
     }

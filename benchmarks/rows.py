@@ -71,6 +71,12 @@ def _job(name: str, workload: Workload, *modes: str, rounds: int = 3) -> Row:
     return Row("jobs", workload, contenders, modes or ("infer",), rounds=rounds)
 
 
+def _model(job: str, workload: Workload, peer: str = "Transformers", mode: str = "infer") -> Row:
+    in_onnx = {"ONNX Runtime": "models_peers.embed_in_onnx"} if job == "embed" else {}
+    contenders = {OURS: f"models_ours.{job}"} | in_onnx | {peer: f"models_peers.{job}"}
+    return Row("models", workload, contenders, (mode,), rounds=3)
+
+
 def _rows() -> dict[str, Row]:
     ours, rows = {OURS: "ours.function"}, {}
     for name, workload in _RACE.items():
@@ -107,6 +113,13 @@ def _rows() -> dict[str, Row]:
         replace(_ENCODER, capacity_factor=16),
         {OURS: "ours.token_wise", "itself, in a snug buffer": "ours.token_wise_snug"},
     )
+    for dtype in "float32", "bfloat16":
+        workload = replace(_ENCODER, dtype=dtype)
+        rows[f"minilm-embed-{dtype}"] = _model("embed", workload, "sentence-transformers")
+    workload = replace(_ENCODER, batch=32, dropout=0.1)
+    rows["minilm-fine-tune"] = _model("fine_tune", workload, mode="train")
+    for batch in 1, 16:
+        rows[f"smollm2-generate-{batch}"] = _model("generate", Workload("decoder", batch=batch))
     contenders = {OURS: "operations.ragged", "padded JAX": "operations.padded"}
     for name in _OPERATIONS:
         for batch in (64, 640):
