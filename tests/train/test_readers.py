@@ -198,6 +198,7 @@ def test_a_file_with_no_suffix_is_known_by_its_start(name, tmp_path):
         ("s.jsonl", '{"text": [true], "label": 1}', "line 1: .* not a number"),
         ("s.jsonl", '{"text": [[]], "label": 1}', "line 1: .* width 0"),
         ("s.jsonl", '{"text": "1 2", "label": 1}', "line 1: `text` must be a list of numbers"),
+        ("a.csv", "text,label\n,a\n ,b\n", "`text` is empty in every example"),
         ("a.dat", "just words", "cannot tell the format"),
     ],
     ids=lambda value: str(value)[:20],

@@ -82,6 +82,8 @@ def read_examples(
     )
     if labelled and not examples:
         raise UserError(f"{file_name(path)}: there are no examples in it.")
+    if labelled and len(examples) > 1 and not any(example.tokens for example in examples):
+        raise UserError(f"{file_name(path)}: `{config.data.text}` is empty in every example.")
     checks = {"classification": _check_numbered_classes, "tagging": _check_entity_tags}
     if labelled and config.task in checks and not config.data.exact_labels:
         with naming(path):
