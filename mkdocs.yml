@@ -7,6 +7,7 @@ nav:
   - recurrent.md
   - attention.md
   - decoding.md
+  - crf-ctc.md
   - modules.md
   - own-model.md
   - migrating.md

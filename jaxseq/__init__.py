@@ -60,7 +60,8 @@ from jaxseq.recurrent.layers import RecurrentParams, apply_recurrent, init_gru, 
 from jaxseq.recurrent.linear import linear_scan
 from jaxseq.recurrent.scan import scan_sequences
 from jaxseq.structured.crf import CRFParams, crf_decode, crf_log_likelihood, init_crf
-from jaxseq.structured.ctc import ctc_greedy_decode, ctc_loss
+from jaxseq.structured.ctc import ctc_align, ctc_greedy_decode, ctc_loss
+from jaxseq.structured.ctc_beam import ctc_beam_search
 from jaxseq.transformer.init import (
     init_decoder,
     init_decoder_layer,
@@ -116,6 +117,8 @@ __all__ = [
     "checked",
     "crf_decode",
     "crf_log_likelihood",
+    "ctc_align",
+    "ctc_beam_search",
     "ctc_greedy_decode",
     "ctc_loss",
     "data",

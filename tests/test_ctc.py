@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 import jaxseq
-from jaxseq import Ragged
-from jaxseq.structured.ctc import ctc_align
-from jaxseq.structured.ctc_beam import ctc_beam_search
+from jaxseq import Ragged, ctc_align, ctc_beam_search
 from tests.helpers import as_lists, assert_close, normal, ragged
 from tests.oracle import tensor, torch
 
@@ -114,8 +112,8 @@ def test_alignments_are_the_best_paths(form):
 
 def test_a_long_alignment_finds_a_planted_path():
     rng = np.random.default_rng(0)
-    path = np.repeat(rng.integers(0, 4, 300), 8)
-    logits = 2 * np.eye(4, dtype="f")[path] + rng.uniform(size=(2400, 4)).astype("f")
+    path = np.repeat(rng.integers(0, 4, 350), 200)  # So long that both kinds of checkpoint skip.
+    logits = 2 * np.eye(4, dtype="f")[path] + rng.uniform(size=(len(path), 4)).astype("f")
     found, _ = ctc_align(logits[None], np.array([collapse(path, 0)]))
     assert found[0].tolist() == path.tolist()
 
@@ -175,9 +173,10 @@ def test_logits_that_are_not_finite():
 
     search = partial(ctc_beam_search, beam_size=1)
     found, scores = jax.jit(search)(logits)
-    assert found.values.lengths.tolist() == [1, 0, -1, 1] and not found.is_valid()
+    unknown = [-(2**31)] * 2
+    assert as_lists(found.values)[:3] == [[2], [], unknown]
     np.testing.assert_allclose(scores[:, 0], expected, atol=1e-6)
-    assert jax.jit(jaxseq.ctc_greedy_decode)(logits).lengths.tolist() == [1, -1, -1, 1]
+    assert as_lists(jax.jit(jaxseq.ctc_greedy_decode)(logits)) == [[2], unknown, unknown, [1]]
     for decode in (search, jaxseq.ctc_greedy_decode):
         with pytest.raises(ValueError, match="NaN"):
             decode(logits)

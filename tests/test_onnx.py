@@ -19,11 +19,11 @@ from tests.contract.harness import inputs
 from tests.helpers import assert_close, normal, randomised, run_onnx
 
 
-def check(fn, example, *others, tolerance=2e-5):
+def check(fn, example, *others, tolerance=2e-5, oracle=None):
     """Exports at `example`, compares at `others`, and returns the model's kinds of node."""
     proto = jaxseq.onnx.export(fn, *example)
     onnx.checker.check_model(proto, full_check=True)
-    run, jitted = run_onnx(proto), jax.jit(fn)
+    run, jitted = run_onnx(proto), jax.jit(oracle or fn)
     for args in others:
         actual, expected = run(args), jax.tree.leaves(jitted(*args))
         assert [x.dtype for x in actual] == [x.dtype for x in expected]
@@ -149,9 +149,7 @@ BATCHES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "case", [x for x in CASES + INTEGER_CASES if x.name != "ctc"], ids=lambda x: x.name
-)
+@pytest.mark.parametrize("case", CASES + INTEGER_CASES, ids=lambda x: x.name)
 def test_every_layer_and_operation(case):
     params = case.init()
 
@@ -169,9 +167,13 @@ def test_every_layer_and_operation(case):
         ]
 
     for form in (as_padded, as_ragged)[not case.is_layer :]:
-        batches = (form(inputs(*batch)) for batch in BATCHES)
+        # Each new size compiles the oracle again, so the two forms share the sizes between them.
+        chosen = BATCHES[::2] if form is as_padded else BATCHES[:2] + BATCHES[3:4]
+        batches = (form(inputs(*batch)) for batch in chosen)
         example = form(inputs([7, 0, 3, 1, 5], [2, 4, 0, 7, 6]))
-        check(partial(case.apply, params), example, *batches, tolerance=1e-4)
+        fn = partial(case.apply, params)
+        oracle = partial(fn, implementation="reference") if case.has_backends else fn
+        check(fn, example, *batches, tolerance=1e-4, oracle=oracle)
 
 
 @pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU"])

@@ -1,6 +1,5 @@
 """Connectionist temporal classification: the loss, forced alignment and greedy decoding."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -10,9 +9,14 @@ from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.forms import Form, Sequences, as_form, check_tokens
 from jaxseq.ragged.rearrange import keep_tokens
 from jaxseq.ragged.reductions import sum_rows
-from jaxseq.ragged.segments import Segments, peek_rows, select_rows
-from jaxseq.structured.lattice import Lattice, finite_log_probs, is_possible
+from jaxseq.ragged.segments import Segments, arange, select_rows
+from jaxseq.structured.lattice import Lattice
 from jaxseq.structured.paths import SumOfPaths, best_path
+from jaxseq.structured.softmax import LogSoftmax, is_possible
+
+UNKNOWN = -(2**31)
+"""The label that stands for NaN. Marked lengths would spoil the other sequences too, and -1 would
+pass for the last entry of a vocabulary."""
 
 
 def ctc_loss(
@@ -75,7 +79,7 @@ def ctc_align(
 
     Example:
         >>> logits = jnp.log(jnp.array([[[0.6, 0.4], [0.9, 0.1]]]))
-        >>> alignment, scores = ctc_align(logits, jnp.array([[1]]))
+        >>> alignment, scores = jaxseq.ctc_align(logits, jnp.array([[1]]))
         >>> alignment.tolist(), round(float(jnp.exp(scores[0])), 2)
         ([[1, 0]], 0.36)
     """
@@ -94,7 +98,7 @@ def ctc_greedy_decode(
     """Takes each frame's likeliest of `[..., classes]`, then merges repeats and drops blanks.
 
     A frame that holds NaN, or only minus infinity, has no likeliest class, and raises. Under `jit`
-    its sequence gets the length -1, so that the result is not valid.
+    its sequence gets the label `-2**31` for every frame, and the others are as usual.
 
     Example:
         >>> jaxseq.ctc_greedy_decode(jax.nn.one_hot(jnp.array([[1, 1, 0, 1, 2]]), 3))
@@ -118,19 +122,18 @@ def check_logits(
     return axes, form
 
 
-def open_logits(form: Form) -> tuple[Float[Array, "rows classes"], Segments, Bool[Array, " batch"]]:
-    """Returns the logits, where they lie, and which sequences are free of NaN."""
-    logits, segments = form.open()
-    return logits, segments, sum_rows(jnp.isnan(logits).any(1), segments) == 0
+def is_sound(spoilt: Bool[Array, " rows"], segments: Segments) -> Bool[Array, " batch"]:
+    """Which sequences have no row that is `spoilt`."""
+    return sum_rows(spoilt, segments) == 0
 
 
 def keep_labels(
     tokens: Array, keep: Array, segments: Segments, sound: Array, valid: Array
 ) -> Ragged:
-    """Drops the other tokens, and marks the sequences that are not `sound` with a length of -1."""
-    x = unchecked(tokens, invalidate(segments.lengths, valid))
-    kept = keep_tokens(x, keep & segments.spread(sound))
-    return unchecked(kept.values, jnp.where(sound, kept.lengths, -1))
+    """Drops the other tokens. A sequence that is not `sound` gets `UNKNOWN` for every frame."""
+    spoilt = segments.spread(~sound)
+    x = unchecked(jnp.where(spoilt, UNKNOWN, tokens), invalidate(segments.lengths, valid))
+    return keep_tokens(x, keep | spoilt)
 
 
 def _check_labels(
@@ -156,29 +159,20 @@ def _finish(scores: Array, possible: Array, sound: Array) -> Array:
 
 @compiled("blank_id")
 def _loss(frames: Form, gold: Form, valid: Array, blank_id: int) -> Array:
-    (logits, segments, sound), (labels, spans) = open_logits(frames), gold.open()
-    if 0 in (logits.shape[0], sound.shape[0]):
-        totals, possible = sum_rows(logits[:, 0], segments), spans.lengths == 0
-    else:
-        totals = SumOfPaths(blank_id)(Lattice.of(logits, segments, labels, spans, blank_id))
-        possible = is_possible(totals)
-    return 0 - _finish(totals, possible, sound & valid & segments.valid & spans.valid)
+    (logits, segments), (labels, spans) = frames.open(), gold.open()
+    totals, has_nan = SumOfPaths()((logits, Lattice.of(segments, labels, spans, blank_id)))
+    sound = is_sound(has_nan, segments) & valid & segments.valid & spans.valid
+    return 0 - _finish(totals, is_possible(totals), sound)
 
 
 @compiled("blank_id")
 def _align(frames: Form, gold: Form, valid: Array, blank_id: int) -> tuple[Sequences, Array]:
-    (logits, segments, sound), (labels, spans) = open_logits(frames), gold.open()
-    log_probs = finite_log_probs(select_rows(segments.live, logits))
-    if 0 in (log_probs.shape[0], sound.shape[0]):
-        classes, possible = jnp.zeros_like(segments.ids), spans.lengths == 0
-    else:
-        # Scores that count only the loss against each frame's best stay small, and so precise.
-        fixed = jax.lax.stop_gradient(log_probs)
-        fixed = jnp.where(is_possible(fixed), fixed - fixed.max(1, keepdims=True), fixed)
-        classes, possible = best_path(Lattice.of(fixed, segments, labels, spans, blank_id))
-    sound &= valid & segments.valid & spans.valid
-    scores = sum_rows(jax.vmap(peek_rows)(log_probs, classes), segments)
-    classes = select_rows(segments.live, jnp.where(segments.spread(possible & sound), classes, -1))
+    (logits, segments), (labels, spans) = frames.open(), gold.open()
+    log_probs = LogSoftmax.of(select_rows(segments.live, logits))
+    classes, possible = best_path(Lattice.of(segments, labels, spans, blank_id), log_probs)
+    sound = is_sound(log_probs.has_nan, segments) & valid & segments.valid & spans.valid
+    scores = sum_rows(log_probs.at(arange(logits.shape[0]), classes), segments)
+    classes = jnp.where(segments.spread(~(possible & sound)), -1, classes)
     return frames.close(classes, segments), _finish(scores, possible, sound)
 
 
@@ -186,7 +180,7 @@ def _align(frames: Form, gold: Form, valid: Array, blank_id: int) -> tuple[Seque
 def _collapse(form: Form, blank_id: int) -> tuple[Ragged, Bool[Array, ""]]:
     logits, segments = form.open()
     best = jnp.argmax(logits, axis=1).astype(jnp.int32)
-    sound = sum_rows(~(logits.max(1) > -jnp.inf), segments) == 0
+    sound = is_sound(~(logits.max(1) > -jnp.inf), segments)
     repeats = (segments.positions > 0) & (best == jnp.roll(best, 1))
     return keep_labels(
         best, (best != blank_id) & ~repeats, segments, sound, segments.valid

@@ -15,8 +15,8 @@ from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, merge_axes, peek_rows, poison, select_rows
 from jaxseq.recurrent.scan import scan_sequences
-from jaxseq.structured.ctc import check_logits, keep_labels, open_logits
-from jaxseq.structured.lattice import IMPOSSIBLE, finite_log_probs, is_possible
+from jaxseq.structured.ctc import check_logits, is_sound, keep_labels
+from jaxseq.structured.softmax import IMPOSSIBLE, LogSoftmax, is_possible
 
 
 def ctc_beam_search(
@@ -29,7 +29,8 @@ def ctc_beam_search(
 ) -> tuple[Ragged, Float[Array, "batch beam_size"]]:
     """Keeps the `beam_size` likeliest label sequences after each frame, summing over their paths.
 
-    NaN logits raise. Under `jit`, their sequence's hypotheses get the length -1 and score NaN.
+    NaN logits raise. Under `jit`, their sequence's hypotheses score NaN, and have the label
+    `-2**31` for every frame.
 
     Args:
         logits: A `Ragged`, a `PackedSequence`, or padded `[batch, time, classes]`.
@@ -46,7 +47,7 @@ def ctc_beam_search(
 
     Example:
         >>> logits = jnp.log(jnp.array([[[0.6, 0.4], [0.6, 0.4]]]))
-        >>> hypotheses, scores = ctc_beam_search(logits, beam_size=2)
+        >>> hypotheses, scores = jaxseq.ctc_beam_search(logits, beam_size=2)
         >>> [x.tolist() for x in hypotheses.to_list()[0]], round(float(scores[0, 0]), 2)
         ([[1], []], -0.45)
     """
@@ -140,8 +141,9 @@ def _trace_back(_: None, prefixes: Array, links: Int[Array, "batch 2 beam"]) -> 
 
 @compiled("beam_size", "blank_id")
 def _search(form: Form, beam_size: int, blank_id: int) -> tuple[tuple[Ragged, Array], Array]:
-    logits, segments, sound = open_logits(form)
-    log_probs = finite_log_probs(select_rows(segments.live, logits))
+    logits, segments = form.open()
+    softmax = LogSoftmax.of(select_rows(segments.live, logits))
+    log_probs, sound = softmax.whole(), is_sound(softmax.has_nan, segments)
     shape = batch, _ = segments.lengths.shape[0], beam_size
     ranks = jnp.broadcast_to(arange(beam_size), shape)
     never, names = jnp.full(shape, IMPOSSIBLE, log_probs.dtype), jnp.zeros((*shape, 2), jnp.int32)

@@ -1,44 +1,46 @@
 """The states that CTC's paths go through, and walks over them in memory that follows the labels.
 
-A sequence with `n` labels has the states blank, label, blank, ..., label, blank, and then a
-barrier that no path enters. Those of all sequences lie end to end in one vector. At each frame, a
-path stays, moves to the next state, or skips a blank between two different labels.
+A sequence with `n` labels has `n + 1` pairs of states: a blank, and then a label. The last pair's
+label is a barrier that no path enters. The pairs of all sequences lie end to end in one vector. At
+each frame, a path stays, moves to the next state, or skips a blank between two different labels.
 
 A walk keeps a fixed number of checkpoints, and the walk back recomputes what lies between them.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxseq.core.logits import log_probabilities
-from jaxseq.core.loops import count_blocks, known, most_of_any_example, repeat, vary_like
-from jaxseq.ragged.segments import Segments, arange, peek_rows, put_rows, take_rows
+from jaxseq.core.loops import (
+    count_blocks,
+    known,
+    most_of_any_example,
+    power_of_two,
+    repeat,
+    vary_like,
+)
+from jaxseq.ragged.segments import Segments, arange, merge_axes, peek_rows, put_rows, take_rows
+from jaxseq.structured.softmax import IMPOSSIBLE, LogSoftmax
 
+T = TypeVar("T")
 State = TypeVar("State")
 Carry = TypeVar("Carry")
-
-IMPOSSIBLE = -1e30
-"""Stands in for a log-probability of minus infinity, whose differences would be NaN."""
 
 CHUNK = 16
 """How many frames a walk reads at once. Their states should fit in a CPU's cache."""
 
-_CHECKPOINTS = 128
+_COARSE, _FINE = 128, 32
+"""How many checkpoints cover the whole walk, and how many the stretch between two of those."""
 
 
-def is_possible(score: Array) -> Array:
-    """Whether a sum of log-probabilities has no term that is `IMPOSSIBLE`."""
-    return score > IMPOSSIBLE / 10
+class Pairs(NamedTuple, Generic[T]):
+    """Something for each pair's blank, and for its label."""
 
-
-def finite_log_probs(logits: Float[Array, "rows classes"]) -> Float[Array, "rows classes"]:
-    """Log-probabilities in which minus infinity and NaN are `IMPOSSIBLE`."""
-    log_probs = log_probabilities(logits)
-    return jnp.where(log_probs > IMPOSSIBLE, log_probs, IMPOSSIBLE)
+    blank: T
+    label: T
 
 
 def frame_rows(chunk: Array, starts: Array, lengths: Array) -> Int[Array, "frames sequences"]:
@@ -48,105 +50,140 @@ def frame_rows(chunk: Array, starts: Array, lengths: Array) -> Int[Array, "frame
 
 
 class Lattice(NamedTuple):
-    """A batch's frames and states."""
+    """A batch's states.
 
-    scores: Float[Array, "rows classes"]
-    """A walk needs finite log-probabilities here: a NaN would cross the barriers."""
+    Pairs come in groups that belong to one sequence, so that what they share, such as the
+    probability of a frame's blank, is looked up once for a group.
+    """
+
     frames: Segments
-    classes: Int[Array, " states"]
-    first_rows: Int[Array, " states"]
-    lengths: Int[Array, " states"]
-    """How many frames each state's sequence has; 0 for barriers and spare states."""
-    may_skip: Bool[Array, " states"]
-    """Whether a path may come from two states back."""
-    initial: Bool[Array, " states"]
+    blank_id: Int[Array, ""]
+    labels: Int[Array, "groups size"]
+    """-1 for barriers, which also fill up each sequence's last group."""
+    owners: Int[Array, " groups"]
+    """Each group's sequence; `batch` for spare groups."""
+    may_skip: Bool[Array, " pairs"]
+    """Whether a path may come to the pair's label straight from the label before."""
+    initial: Bool[Array, " pairs"]
     final: Int[Array, " batch"]
-    """Each sequence's last blank, where all of its paths are one step after its last frame."""
+    """Each sequence's last pair, in whose blank all paths are one step after the last frame."""
 
     @classmethod
-    def of(
-        cls, scores: Array, frames: Segments, labels: Array, spans: Segments, blank_id: int
-    ) -> "Lattice":
-        """Joins the flat rows of frames and of labels. There must be at least one sequence."""
-        pairs = Segments.of(spans.lengths + 1, labels.shape[0] + spans.lengths.shape[0])
-        is_label = pairs.remaining > 0
-        rows = pairs.spread(spans.starts) + pairs.positions
-        label = take_rows(labels.astype(jnp.int32), rows, is_label)
-        first_rows, lengths = pairs.spread(frames.starts), pairs.spread(frames.lengths)
-        never = jnp.zeros_like(is_label)
+    def of(cls, frames: Segments, labels: Array, spans: Segments, blank_id: int) -> "Lattice":
+        """Joins the flat rows of frames and of labels."""
+        capacity, batch = labels.shape[0], spans.lengths.shape[0]
+        size = power_of_two(known(capacity, 64) / max(known(batch, 1), 1) / 4, 1, 16)
+        groups = Segments.of(spans.lengths // size + 1, capacity // size + batch + 1)
+        positions = groups.positions[:, None] * size + arange(size)[None, :]
+        is_label = positions < groups.spread(spans.lengths)[:, None]
+        rows = groups.spread(spans.starts)[:, None] + positions
+        labels = jnp.where(is_label, take_rows(labels.astype(jnp.int32), rows), -1)
+        flat = merge_axes(labels)
+        initial = merge_axes(groups.live[:, None] & (positions == 0))
+        final = groups.starts * size + spans.lengths
+        may_skip = flat != jnp.roll(flat, 1)
+        return cls(frames, jnp.int32(blank_id), labels, groups.ids, may_skip, initial, final)
 
-        def states(for_blank: Array, for_label: Array) -> Array:
-            return jnp.stack([for_blank, for_label], axis=1).reshape(2 * label.shape[0])
+    def rows(self, chunk: Array) -> Int[Array, "frames groups"]:
+        spans = (take_rows(x, self.owners) for x in (self.frames.starts, self.frames.lengths))
+        return frame_rows(chunk, *spans)
 
-        return cls(
-            scores,
-            frames,
-            states(jnp.full_like(label, blank_id), label),
-            states(first_rows, first_rows),
-            states(lengths, jnp.where(is_label, lengths, 0)),
-            states(never, is_label & (pairs.positions > 0) & (label != jnp.roll(label, 1))),
-            states(pairs.live & (pairs.positions == 0), never),
-            2 * (pairs.starts + spans.lengths),
+    def emissions(self, log_probs: LogSoftmax, chunk: Array) -> Pairs[Array]:
+        """Log-probabilities `[frames, groups, 1 or size]`. After the end, a blank is certain."""
+        rows, labels = self.rows(chunk)[:, :, None], self.labels[None]
+        return Pairs(
+            jnp.where(rows >= 0, log_probs.at(rows, self.blank_id), 0),
+            jnp.where((rows >= 0) & (labels >= 0), log_probs.at(rows, labels), IMPOSSIBLE),
         )
 
-    def emissions(self, chunk: Array) -> Float[Array, "frames states"]:
-        """Each state's log-probability. After a sequence's end, a blank is certain."""
-        rows = frame_rows(chunk, self.first_rows, self.lengths)
-        found = self.scores.at[rows, self.classes[None, :]].get(
-            mode="clip", wrap_negative_indices=False
-        )
-        ended = jnp.where(arange(rows.shape[1])[None, :] % 2 == 0, 0, IMPOSSIBLE)
-        return jnp.where(rows >= 0, found, ended.astype(found.dtype))
+    def each_pair(self, grouped: Float[Array, "groups _"]) -> Float[Array, " pairs"]:
+        return merge_axes(jnp.broadcast_to(grouped, self.labels.shape))
 
-    def sources(self, values: Array) -> tuple[Array, Array, Array]:
-        """For each state, the values of itself and of the two states before it."""
-        padded = jnp.pad(values, (2, 0), constant_values=IMPOSSIBLE)
-        return values, padded[1:-1], padded[:-2]
+    def arrive(
+        self, merge: Callable[[T, T], tuple[T, Array]], states: Pairs[T]
+    ) -> tuple[Pairs[T], Pairs[Array]]:
+        """Gathers the paths that may enter each state, two kinds at a time.
 
-    def targets(self, values: Array) -> tuple[Array, Array, Array]:
-        """For each state, the values of itself and of the two states after it, or zero."""
-        padded = jnp.pad(values, (0, 2))
-        return values, padded[1:-1], padded[2:]
+        `merge(staying, entering)` returns the two together, and the share of `entering` in that.
+        The paths that skip a blank are those that have just arrived in it.
+        """
+        # What wraps around comes from the last pair, which is a barrier.
+        before = jax.tree.map(lambda x: jnp.roll(x, 1), states.label)
+        blank, from_label = merge(states.blank, before)
+        entering = jax.tree.map(lambda *x: jnp.where(self.may_skip, *x), blank, states.blank)
+        label, from_blank = merge(states.label, entering)
+        return Pairs(blank, label), Pairs(from_label, from_blank)
 
     def walk(
-        self, advance: Callable[[State, Array], State], start: State, save: bool
+        self, advance: Callable[[Array, State], State], start: State, save: bool
     ) -> tuple[State, State | None]:
-        """Calls `advance(state, emissions)` on each chunk. Returns the end and any checkpoints."""
+        """Calls `advance(chunk, state)` on each chunk. Returns the end and any checkpoints."""
         count, slots, stride = self._plan()
-
-        def run(chunk: Array, carry: tuple[State, State | None]) -> tuple[State, State | None]:
-            state, saved = carry
-            if save:
-                slot = jnp.where(chunk % stride == 0, chunk // stride, -1)
-                saved = jax.tree.map(lambda buffer, x: put_rows(buffer, slot, x), saved, state)
-            return advance(state, self.emissions(chunk)), saved
-
         saved = jax.tree.map(lambda x: jnp.empty((slots, *x.shape), x.dtype), start)
-        return repeat(count, run, vary_like((start, saved if save else None), self))
+        carry = vary_like((start, saved if save else None), (self, start))
+        return _advance(advance, jnp.int32(0), count, carry, lambda i: _slot(i, stride))
 
     def walk_back(
         self,
-        advance: Callable[[State, Array], State],
+        advance: Callable[[Array, State], State],
         saved: State,
         visit: Callable[[Array, State, Carry], Carry],
         carry: Carry,
     ) -> Carry:
         """Calls `visit(chunk, the state before it, carry)` on each chunk, from last to first."""
         count, slots, stride = self._plan()
+        if slots < _COARSE:  # Every chunk is known to have a checkpoint of its own.
+            return repeat(count, lambda i, x: visit(i, _load(saved, i), x), carry, reverse=True)
+        step = count_blocks(stride, _FINE)
 
-        def run(chunk: Array, carry: Carry) -> Carry:
-            slot, missed = jnp.divmod(chunk, stride)
-            state = jax.tree.map(lambda buffer: peek_rows(buffer, slot), saved)
-            if slots == _CHECKPOINTS:  # Otherwise every chunk is known to have its own.
-                first = chunk - missed
-                state = repeat(missed, lambda i, x: advance(x, self.emissions(first + i)), state)
-            return visit(chunk, state, carry)
+        def run(chunk: Array, both: tuple[Carry, State]) -> tuple[Carry, State]:
+            carry, fine = both
+            slot, offset = jnp.divmod(chunk, stride)
+            # On entering a stretch, go through all of it once, and leave fine checkpoints.
+            coarse = (offset == stride - 1) | (chunk == count - 1)
+            missed = jnp.where(coarse, offset, offset % step)
+            loaded = _load(saved, slot), _load(fine, offset // step)
+            state = jax.tree.map(lambda *x: jnp.where(coarse, *x), *loaded)
+            state, fine = _advance(
+                advance, chunk - missed, missed, (state, fine), lambda i: _slot(i % stride, step)
+            )
+            return visit(chunk, state, carry), fine
 
-        return repeat(count, run, vary_like(carry, self), reverse=True)
+        fine = jax.tree.map(lambda x: x[:_FINE], saved)
+        return repeat(count, run, (carry, fine), reverse=True)[0]
 
     def _plan(self) -> tuple[Array, int, Array]:
         """The numbers of chunks, of checkpoints, and of chunks from one checkpoint to the next."""
-        count = most_of_any_example(count_blocks(self.lengths.max() + 1, CHUNK))
-        most = known(self.scores.shape[0], CHUNK * _CHECKPOINTS)
-        slots = min(count_blocks(most + 1, CHUNK), _CHECKPOINTS)
-        return count, slots, jnp.maximum(count_blocks(count, slots), 1)
+        count = most_of_any_example(count_blocks(self.frames.lengths.max(initial=0) + 1, CHUNK))
+        most = known(self.frames.ids.shape[0], CHUNK * _COARSE)
+        slots = min(count_blocks(most + 1, CHUNK), _COARSE)
+        return count, slots, count_blocks(count, slots)
+
+
+def _slot(index: Array, stride: Array) -> Array:
+    """The checkpoint for every `stride`-th index, and -1 for the others."""
+    return jnp.where(index % stride == 0, index // stride, -1)
+
+
+def _load(saved: State, slot: Array) -> State:
+    return jax.tree.map(lambda buffer: peek_rows(buffer, slot), saved)
+
+
+def _advance(
+    advance: Callable[[Array, State], State],
+    first: Array,
+    count: Array,
+    carry: tuple[State, T],
+    slot_of: Callable[[Array], Array],
+) -> tuple[State, T]:
+    """Goes through `count` chunks. `carry` holds the state, and checkpoints or `None`."""
+
+    def run(done: Array, carry: tuple[State, T]) -> tuple[State, T]:
+        (state, saved), chunk = carry, first + done
+        if saved is not None:
+            saved = jax.tree.map(
+                lambda buffer, x: put_rows(buffer, slot_of(chunk), x), saved, state
+            )
+        return advance(chunk, state), saved
+
+    return repeat(count, run, carry)

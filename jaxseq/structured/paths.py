@@ -1,25 +1,20 @@
 """The total probability of a lattice's paths, and the best of them."""
 
-import dataclasses
 import math
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxseq.core.autodiff import floats
 from jaxseq.core.backends import Kernel
-from jaxseq.ragged.segments import arange, peek_rows, put_rows
-from jaxseq.structured.lattice import (
-    CHUNK,
-    IMPOSSIBLE,
-    Lattice,
-    finite_log_probs,
-    frame_rows,
-    is_possible,
-)
+from jaxseq.core.loops import vary_like
+from jaxseq.ragged.segments import merge_axes, peek_rows, put_rows, select_rows, take_rows
+from jaxseq.structured.lattice import CHUNK, Lattice, Pairs, frame_rows
+from jaxseq.structured.softmax import IMPOSSIBLE, LogSoftmax, is_possible
 
 
 class _Probability(NamedTuple):
@@ -29,18 +24,23 @@ class _Probability(NamedTuple):
     does neither, and its sums need no `exp` or `log`. A mantissa stays in range for one chunk.
     """
 
-    mantissa: Float[Array, " states"]
-    exponent: Float[Array, " states"]
+    mantissa: Array
+    exponent: Array
+
+    @classmethod
+    def of(cls, log_probs: Array) -> "_Probability":
+        exponent = jnp.round(lax.stop_gradient(log_probs) * math.log2(math.e))
+        # The clip only matters for numbers so large that rounding leaves more than a fraction.
+        return cls(jnp.exp(jnp.clip(log_probs - exponent * math.log(2), -1, 1)), exponent)
 
     def normalised(self) -> "_Probability":
-        info = jnp.finfo(self.mantissa.dtype)
-        bits = lax.bitcast_convert_type(lax.stop_gradient(self.mantissa), f"int{info.bits}")
-        shift = ((bits >> info.nmant) - (info.maxexp - 1)).astype(info.dtype)
-        return _Probability(self.mantissa * _power_of_two(-shift), self.exponent + shift)
+        shift = jnp.round(jnp.log2(lax.stop_gradient(self.mantissa)))
+        return _Probability(self.mantissa * jaxseq_power_of_two(-shift), self.exponent + shift)
 
 
-def _power_of_two(exponent: Array) -> Array:
-    """Exact for whole numbers, and zero where it underflows."""
+@jax.jit
+def jaxseq_power_of_two(exponent: Array) -> Array:
+    """Exact for whole numbers, and zero where it underflows. The ONNX export knows its name."""
     info = jnp.finfo(exponent.dtype)
     # Adding 2 ** nmant leaves a whole number in the lowest bits, faster than a cast to integer.
     biased = jnp.maximum(exponent, 1 - info.maxexp) + float(2**info.nmant + info.maxexp - 1)
@@ -48,117 +48,145 @@ def _power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(bits << info.nmant, info.dtype)
 
 
-def _arrive(lattice: Lattice, state: _Probability) -> _Probability:
-    """Sums the paths that may enter each state."""
-    stay, move, skip = lattice.sources(state.exponent)
-    skip = jnp.where(lattice.may_skip, skip, -jnp.inf)
-    top = jnp.maximum(jnp.maximum(stay, move), skip)
-    terms = zip(lattice.sources(state.mantissa), (stay, move, skip), strict=True)
-    return _Probability(reduce(jnp.add, (m * _power_of_two(e - top) for m, e in terms)), top)
+def _add(staying: _Probability, entering: _Probability) -> tuple[_Probability, Array]:
+    top = jnp.maximum(staying.exponent, entering.exponent)
+    old, new = (x.mantissa * jaxseq_power_of_two(x.exponent - top) for x in (staying, entering))
+    return _Probability(old + new, top), new / (old + new)
 
 
-def _emit(state: _Probability, log_probs: Array) -> _Probability:
-    bits = log_probs * math.log2(math.e)
-    whole = jnp.round(lax.stop_gradient(bits))
-    factor = jnp.exp((bits - whole) * math.log(2))
-    return _Probability(state.mantissa * factor, state.exponent + whole)
+_States: TypeAlias = Pairs[_Probability]
 
 
-def _sum_chunk(lattice: Lattice, state: _Probability, emissions: Array) -> _Probability:
-    state, _ = lax.scan(lambda x, row: (_emit(_arrive(lattice, x), row), None), state, emissions)
-    return state.normalised()
+def _sum_chunk(
+    lattice: Lattice, log_probs: LogSoftmax, chunk: Array, states: _States
+) -> tuple[_States, Pairs[Array]]:
+    """Also returns, for each frame and state, the share of its paths that have just entered it."""
+
+    def emit(arrived: _Probability, emitted: Array) -> _Probability:
+        mantissa, exponent = map(lattice.each_pair, _Probability.of(emitted))
+        return _Probability(arrived.mantissa * mantissa, arrived.exponent + exponent)
+
+    def step(states: _States, emitted: Pairs[Array]) -> tuple[_States, Pairs[Array]]:
+        arrived, shares = lattice.arrive(_add, states)
+        return Pairs(*map(emit, arrived, emitted)), shares
+
+    states, shares = lax.scan(step, states, lattice.emissions(log_probs, chunk))
+    return Pairs(*(x.normalised() for x in states)), shares
 
 
-def _share_back(lattice: Lattice, occupancy: Array, before: _Probability) -> tuple[Array, Array]:
+def _step_back(
+    lattice: Lattice, occupancy: Pairs[Array], shares: Pairs[Array]
+) -> tuple[Pairs[Array], Pairs[Array]]:
     """Divides each state's occupancy among the states that its paths were in a frame earlier."""
-    arrived = _arrive(lattice, before)
-    stay, move, skip = lattice.targets(occupancy / arrived.mantissa)
-    skip = jnp.where(lattice.targets(lattice.may_skip)[2], skip, 0)
-    terms = zip((stay, move, skip), lattice.targets(arrived.exponent), strict=True)
-    shares = (x * _power_of_two(jnp.minimum(before.exponent - top, 0)) for x, top in terms)
-    return before.mantissa * reduce(jnp.add, shares), occupancy[1::2]
+    into_label = occupancy.label * shares.label
+    into_blank = (occupancy.blank + jnp.where(lattice.may_skip, into_label, 0)) * shares.blank
+    blank = occupancy.blank + into_label - into_blank
+    label = occupancy.label - into_label + jnp.pad(into_blank, (0, 1))[1:]
+    return Pairs(blank, label), occupancy
 
 
-@dataclasses.dataclass(frozen=True)
-class SumOfPaths(Kernel[Lattice, Array]):
-    """The log of each sequence's total probability `[batch]`, by the forward algorithm.
+_Inputs: TypeAlias = tuple[Float[Array, "rows classes"], Lattice]
+_Outputs: TypeAlias = tuple[Float[Array, " batch"], Bool[Array, " rows"]]
+_Saved: TypeAlias = tuple[Array, Array, _States]
 
-    The lattice's scores are logits. Their gradient is each class's occupancy, the share of the
-    paths that emit it at a frame, less its probability. With many classes, that takes far fewer
-    passes over memory than to differentiate the softmax on its own. An impossible sequence's
-    gradient means nothing, so its cotangent must be zero.
+
+class SumOfPaths(Kernel[_Inputs, _Outputs]):
+    """The log of each sequence's total probability, by the forward algorithm, and the NaN rows.
+
+    The gradient of a logit is its class's occupancy, the share of the paths that emit it at that
+    frame, less its probability. That takes one pass over the logits, far fewer than to
+    differentiate the softmax on its own. An impossible sequence's cotangent must be zero.
     """
 
-    blank_id: int
-
-    def forward(self, lattice: Lattice, save: bool) -> tuple[Array, Any]:
-        lattice = lattice._replace(scores=finite_log_probs(lattice.scores))
-        exponent = _start(lattice)
-        start = _Probability(jnp.ones_like(exponent), exponent)
-        end, saved = lattice.walk(partial(_sum_chunk, lattice), start, save)
-        mantissa, exponent = (peek_rows(part, lattice.final) for part in end)
+    def forward(self, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved | None]:
+        logits, lattice = inputs
+        log_probs = LogSoftmax.of(logits)
+        start = Pairs(*(_Probability(jnp.ones_like(x), x) for x in _start(lattice, log_probs)))
+        end, saved = lattice.walk(lambda *x: _sum_chunk(lattice, log_probs, *x)[0], start, save)
+        mantissa, exponent = (peek_rows(part, lattice.final) for part in end.blank)
         totals = jnp.log(mantissa) + exponent * math.log(2)
-        return totals, (lattice.scores, saved) if save else None
+        return (totals, log_probs.has_nan), saved and (log_probs.peaks, log_probs.log_totals, saved)
 
-    def backward(self, lattice: Lattice, totals: Array, saved: Any, cotangents: Array) -> Lattice:
-        log_probs, checkpoints = saved
-        dtype, lattice = lattice.scores.dtype, lattice._replace(scores=log_probs)
+    def backward(
+        self, inputs: _Inputs, outputs: _Outputs, saved: _Saved, cotangents: _Outputs
+    ) -> _Inputs:
+        (logits, lattice), (*normalisers, checkpoints) = inputs, saved
+        log_probs, frames = LogSoftmax(logits, *normalisers), lattice.frames
+        run = partial(_sum_chunk, lattice, log_probs)
+        weights = take_rows(cotangents[0], lattice.owners)[None, :, None]
 
-        def recompute(state: _Probability, row: Array) -> tuple[_Probability, _Probability]:
-            return _emit(_arrive(lattice, state), row), state
-
-        def visit(chunk: Array, state: _Probability, carry: Any) -> tuple[Array, Array]:
-            occupancy, by_class = carry
-            _, states = lax.scan(recompute, state, lattice.emissions(chunk))
-            occupancy, of_labels = lax.scan(
-                partial(_share_back, lattice), occupancy, states, reverse=True
+        def visit(
+            chunk: Array, states: _States, carry: tuple[Pairs[Array], Array]
+        ) -> tuple[Pairs[Array], Array]:
+            occupancy, gradient = carry
+            _, shares = run(chunk, states)
+            occupancy, each = lax.scan(
+                partial(_step_back, lattice), occupancy, shares, reverse=True
             )
-            # Each label adds a run of frames to its class. Past its sequence's end, it adds zeros.
-            places = jnp.stack([lattice.classes, lattice.first_rows + chunk * CHUNK], axis=1)
-            runs = lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
-            by_class = lax.scatter_add(by_class, places[1::2], of_labels.T, runs, mode="drop")
-            return occupancy, by_class
+            blank, label = (x.reshape(CHUNK, *lattice.labels.shape) for x in each)
+            rows = lattice.rows(chunk)[:, :, None]
+            for classes, found in (
+                (lattice.blank_id, blank.sum(2, keepdims=True)),
+                (lattice.labels[None], label),
+            ):
+                gradient = gradient.at[rows, classes].add(
+                    found * weights, mode="drop", wrap_negative_indices=False
+                )
+            return occupancy, gradient
 
-        possible = is_possible(totals).astype(totals.dtype)
-        ends = put_rows(jnp.zeros(lattice.classes.shape, totals.dtype), lattice.final, possible)
-        rows, classes = lattice.scores.shape
-        carry = ends, jnp.zeros((classes, rows + CHUNK), totals.dtype)
-        _, by_class = lattice.walk_back(partial(_sum_chunk, lattice), checkpoints, visit, carry)
-        # Every path that emits no label emits the blank.
-        is_blank = arange(classes)[:, None] == self.blank_id
-        by_class = jnp.where(is_blank, 1 - by_class.sum(0, keepdims=True), by_class)
-        weights = lattice.frames.spread(cotangents)
-        d_logits = (by_class.T[:rows] - jnp.exp(log_probs)) * weights[:, None]
-        return floats(lattice)._replace(scores=d_logits.astype(dtype))
+        gradient = -jnp.exp(log_probs.whole()) * frames.spread(cotangents[0])[:, None]
+        if logits.shape[0] != 0:
+            zeros = jnp.zeros(lattice.initial.shape, gradient.dtype)
+            ends = put_rows(zeros, lattice.final, is_possible(outputs[0]).astype(zeros.dtype))
+            carry = vary_like((Pairs(ends, zeros), gradient), inputs)
+            _, gradient = lattice.walk_back(lambda *x: run(*x)[0], checkpoints, visit, carry)
+        return gradient.astype(logits.dtype), floats(lattice)
 
 
-def best_path(lattice: Lattice) -> tuple[Int[Array, " rows"], Bool[Array, " batch"]]:
+_Place: TypeAlias = tuple[Int[Array, " batch"], Bool[Array, " batch"]]
+"""Each sequence's pair, and whether its path is in that pair's label."""
+
+
+def best_path(
+    lattice: Lattice, log_probs: LogSoftmax
+) -> tuple[Int[Array, " rows"], Bool[Array, " batch"]]:
     """Each frame's class on the best path, by Viterbi's algorithm, and whether there is one."""
+    # Scores that count only the loss against each frame's best class stay small, and so precise.
+    losses = lax.stop_gradient(log_probs._replace(log_totals=0 * log_probs.log_totals))
 
-    def step(scores: Array, emitted: Array) -> tuple[Array, Array]:
-        stay, move, skip = lattice.sources(scores)
-        skip = jnp.where(lattice.may_skip, skip, -jnp.inf)
-        jump = jnp.where(skip > jnp.maximum(stay, move), 2, move > stay).astype(jnp.int32)
-        return jnp.maximum(jnp.maximum(stay, move), skip) + emitted, jump
+    def step(scores: Pairs[Array], emitted: Pairs[Array]) -> tuple[Pairs[Array], Pairs[Array]]:
+        arrived, entered = lattice.arrive(lambda x, y: (jnp.maximum(x, y), y > x), scores)
+        return jax.tree.map(lambda x, y: x + lattice.each_pair(y), arrived, emitted), entered
 
-    def advance(scores: Array, emissions: Array) -> Array:
-        return lax.scan(step, scores, emissions)[0]
+    def run(chunk: Array, scores: Pairs[Array]) -> tuple[Pairs[Array], Pairs[Array]]:
+        return lax.scan(step, scores, lattice.emissions(losses, chunk))
 
-    def trace_back(states: Array, jumps: Array) -> tuple[Array, Array]:
-        return states - peek_rows(jumps, states), states
+    def trace_back(place: _Place, entered: Pairs[Array]) -> tuple[_Place, Array]:
+        pair, in_label = place
+        moved = jax.tree.map(lambda x: peek_rows(x, pair), entered)
+        left_label = in_label & moved.label
+        left_pair = moved.blank & (~in_label | (left_label & peek_rows(lattice.may_skip, pair)))
+        label = peek_rows(merge_axes(lattice.labels), pair)
+        before = pair - left_pair, left_pair | (in_label & ~left_label)
+        return before, jnp.where(in_label, label, lattice.blank_id)
 
-    def visit(chunk: Array, scores: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, jumps = lax.scan(step, scores, lattice.emissions(chunk))
-        states, visited = lax.scan(trace_back, carry[0], jumps, reverse=True)
+    def visit(
+        chunk: Array, scores: Pairs[Array], carry: tuple[_Place, Array]
+    ) -> tuple[_Place, Array]:
+        place, emitted = lax.scan(trace_back, carry[0], run(chunk, scores)[1], reverse=True)
         rows = frame_rows(chunk, lattice.frames.starts, lattice.frames.lengths)
-        return states, put_rows(carry[1], rows, peek_rows(lattice.classes, visited))
+        return place, put_rows(carry[1], rows, emitted)
 
-    end, saved = lattice.walk(advance, _start(lattice), save=True)
+    end, saved = lattice.walk(lambda *x: run(*x)[0], _start(lattice, losses), save=True)
     assert saved is not None
-    carry = lattice.final, jnp.zeros_like(lattice.frames.ids)
-    _, classes = lattice.walk_back(advance, saved, visit, carry)
-    return classes, is_possible(peek_rows(end, lattice.final))
+    carry = (lattice.final, jnp.zeros(lattice.final.shape, bool)), 0 * lattice.frames.ids
+    _, classes = lattice.walk_back(lambda *x: run(*x)[0], saved, visit, vary_like(carry, saved))
+    return select_rows(lattice.frames.live, classes), is_possible(
+        peek_rows(end.blank, lattice.final)
+    )
 
 
-def _start(lattice: Lattice) -> Float[Array, " states"]:
-    return jnp.where(lattice.initial, 0, IMPOSSIBLE).astype(lattice.scores.dtype)
+def _start(lattice: Lattice, log_probs: LogSoftmax) -> Pairs[Array]:
+    """The logarithms of the probabilities before the first frame, in any base."""
+    never = jnp.full(lattice.initial.shape, IMPOSSIBLE, log_probs.peaks.dtype)
+    return vary_like(Pairs(jnp.where(lattice.initial, 0, never), never), log_probs)

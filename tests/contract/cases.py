@@ -144,6 +144,18 @@ def _ctc(params, a, b, **options):
     return (), (jnp.where(jnp.isinf(loss), 0, loss), greedy)
 
 
+def _ctc_align(params, a, b, **options):
+    lengths = {"lengths": a.lengths, "label_lengths": b.lengths}
+    path, score = jaxseq.ctc_align(a.x, _ids(b, 3), **lengths, blank_id=3, **options)
+    return path, jnp.where(jnp.isinf(score), 0, score)
+
+
+def _ctc_beam(params, a, b, **options):
+    found, scores = jaxseq.ctc_beam_search(a.x, a.lengths, beam_size=2, **options)
+    labels = found.values.to_padded(12).reshape(a.batch, 2, 12)
+    return (), (jnp.where(jnp.isinf(scores), 0, scores), labels)
+
+
 def _embedded(ids):
     return ids.map(lambda tokens: jnp.asarray(normal(0, WIDTH, 2))[tokens])
 
@@ -285,6 +297,8 @@ CASES = [
         partial(randomised, lambda _: jaxseq.init_crf(WIDTH)),
     ),
     Case("ctc", "ctc_loss ctc_greedy_decode", _ctc, has_backends=False),
+    Case("ctc_align", "ctc_align", _ctc_align, has_backends=False),
+    Case("ctc_beam", "ctc_beam_search", _ctc_beam, has_backends=False),
     Case("conv", "apply_conv step_conv", _conv, _conv_weights),
     Case(
         "norms",

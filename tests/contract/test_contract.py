@@ -155,7 +155,7 @@ def test_wrong_shapes_and_dtypes_raise(case, params):
     ):
         with pytest.raises((ValueError, TypeError), match=r"lengths|batch"):
             jax.eval_shape(lambda n=wrong: run(params, xs, (n, lengths[1])))
-    if case.name not in ("custom", "linear_scan", "dot_product", "ctc"):  # These fix no width.
+    if not case.name.startswith(("custom", "linear_scan", "dot_product", "ctc")):  # Any width fits.
         for wrong in (xs[0][..., :1], xs[0][0], xs[0][..., None], np.ones(xs[0].shape, np.int32)):
             with pytest.raises((ValueError, TypeError), match="must be"):
                 jax.eval_shape(lambda x=wrong: run(params, (x, xs[1]), lengths))

@@ -1,3 +1,9 @@
 """The library's operations in ONNX: native nodes, and sizes that follow the data."""
 
-from jaxseq.onnx.backends import attention, convolution, norms, recurrence  # noqa: F401  (They register.)
+from jaxseq.onnx.backends import (  # noqa: F401  (They register.)
+    attention,
+    convolution,
+    ctc,
+    norms,
+    recurrence,
+)
