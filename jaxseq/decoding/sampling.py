@@ -103,7 +103,9 @@ def _check_scalar(name: str, given: ArrayLike, rule: str, is_small: Callable[[An
 
 
 def _best(logits: Array, time: Array) -> Array:
-    return jnp.argmax(logits, axis=1)
+    """The first of the highest. On a CPU, these two reductions vectorise and `argmax` does not."""
+    vocabulary, is_best = logits.shape[1], logits == logits.max(1, keepdims=True)
+    return jnp.where(is_best, arange(vocabulary)[None, :], vocabulary - 1).min(1)
 
 
 @jax.tree_util.register_dataclass

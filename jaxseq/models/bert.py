@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxseq import Ragged, nn, sequence_pool
 from jaxseq.models.base import Head, PretrainedModel
-from jaxseq.models.calls import call_compiled, check_ids
+from jaxseq.models.calls import call_rounded, check_ids, run, run_stack
 from jaxseq.models.checkpoint import Tensors
 from jaxseq.models.config import Config
 from jaxseq.models.layers import (
@@ -122,7 +122,7 @@ class Bert(PretrainedModel):
             rngs: For dropout, in place of the model's own.
         """
         batches = self._check(ids, token_types)
-        return call_compiled(Bert._predict, self, *batches, deterministic=deterministic, rngs=rngs)
+        return call_rounded(self._predict, *batches, deterministic=deterministic, rngs=rngs)
 
     def encode(
         self,
@@ -134,7 +134,7 @@ class Bert(PretrainedModel):
     ) -> Ragged:
         """Returns each token's last hidden state `[features]`."""
         batches = self._check(ids, token_types)
-        return call_compiled(Bert._encode, self, *batches, deterministic=deterministic, rngs=rngs)
+        return call_rounded(self._encode, *batches, deterministic=deterministic, rngs=rngs)
 
     def _check(self, ids: Ragged, types: Ragged | None) -> tuple[Ragged, Ragged | None]:
         ids = check_ids("ids", ids, self.config["vocab_size"], self.max_length)
@@ -144,13 +144,15 @@ class Bert(PretrainedModel):
         return ids, None if types is None else check_ids("token_types", types, count, like=ids)
 
     def _encode(self, ids: Ragged, types: Ragged | None, **noise: Any) -> Ragged:
+        return run_stack(self.encoder, run(Bert._embed, self, ids, types, **noise), **noise)
+
+    def _embed(self, ids: Ragged, types: Ragged | None, **noise: Any) -> Ragged:
         x = self.embed(ids.values) + self.embed_positions(self._positions(ids))
         if self.embed_types is not None:
             x += self.embed_types(jnp.zeros(1, jnp.int32) if types is None else types.values)
-        embedded = ids.with_flat_values(x).map(
-            lambda x: self.embed_dropout(self.embed_norm(x), **noise)
+        return ids.with_flat_values(x).map(
+            lambda x: self.embed_dropout(self.embed_norm(x), **noise).astype(self.dtype)
         )
-        return self.encoder(embedded, **noise)
 
     def _positions(self, ids: Ragged) -> jax.Array:
         if self.skipped is None:
@@ -162,8 +164,9 @@ class Bert(PretrainedModel):
 
     def _predict(self, ids: Ragged, types: Ragged | None, **noise: Any) -> Any:
         hidden = self._encode(ids, types, **noise)
-        if self.head == "base":
-            return hidden
+        return hidden if self.head == "base" else run(Bert._apply_head, self, hidden, **noise)
+
+    def _apply_head(self, hidden: Ragged, **noise: Any) -> Any:
         if self.head == "masked_lm":
             return hidden.map(self._token_logits)
         drop: Any = partial(self.head_dropout, **noise)
@@ -173,7 +176,7 @@ class Bert(PretrainedModel):
         first = widen(sequence_pool(hidden, "first"))
         pooled = self.pooler(drop(first) if self.kind == "roberta" else first)
         pooled = jax.nn.relu(pooled) if self.kind == "distilbert" else jnp.tanh(pooled)
-        return jnp.where(ids.lengths[:, None] == 0, 0, self.classifier(drop(pooled)))
+        return jnp.where(hidden.lengths[:, None] == 0, 0, self.classifier(drop(pooled)))
 
     def _token_logits(self, x: jax.Array) -> jax.Array:
         x = self.lm_norm(ACTIVATIONS[self.lm_activation](self.lm_dense(widen(x))))

@@ -1,16 +1,16 @@
-"""Checks a model's inputs, and makes a call outside `jit` one compiled program of few shapes."""
+"""Checks inputs, and makes a call outside `jit` a few compiled programs of few shapes."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxseq import LengthError, Ragged
-
-Model = TypeVar("Model", bound=nnx.Module)
+from jaxseq import LengthError, Ragged, nn
 
 
 def is_traced(*trees: object) -> bool:
@@ -64,42 +64,80 @@ def check_ids(
     return ids.with_capacity(like.capacity)
 
 
-def call_compiled(
-    fn: Callable[..., Any], model: Model, *batches: Ragged | None, **options: Any
-) -> Any:
-    """Returns `fn(model, *batches, **options)`: an array `[batch, ...]`, or tokens like the first.
+def call_rounded(fn: Callable[..., Any], *batches: Ragged | None, **options: Any) -> Any:
+    """Returns `fn(*batches, **options)`: an array `[batch, ...]`, or tokens like the first batch.
 
     Outside `jit`, capacities and batch sizes are rounded up, so that a new batch seldom compiles.
-    `options` are static, apart from `rngs`.
     """
     first = batches[0]
     assert first is not None
     if is_staged(batches):
-        return fn(model, *batches, **options)
-    rngs = options.pop("rngs", None)
-    rounded = [None if x is None else round_up(x) for x in batches]
-    result = run(fn, model, *rounded, static=tuple(options.items()), rngs=rngs)
+        return fn(*batches, **options)
+    result = fn(*(None if x is None else round_up(x) for x in batches), **options)
     if isinstance(result, Ragged):
         return first.with_flat_values(first_rows(result.values, first.capacity))
     return first_rows(result, len(first))
 
 
+def run_stack(stack: Any, x: Ragged, *memory: Ragged, **options: Any) -> Ragged:
+    """Returns `stack(x, *memory, **options)`. Outside `jit`, its layers share one program."""
+    if not goes_by_layer(stack):
+        return run(operator.call, stack, x, *memory, **options)
+    for layer in stack.layers:
+        x = run(operator.call, layer, x, *memory, **options)
+    return x if stack.norm is None else run(_normalize, stack.norm, x)
+
+
+def goes_by_layer(stack: Any) -> bool:
+    """Whether to call a stack's layers one by one. Compiling takes time for each layer it sees."""
+    kind = _LAYERS.get(type(stack))
+    if kind is None or is_staged():
+        return False
+    return all(type(x) is kind and x.is_causal == stack.is_causal for x in stack.layers)
+
+
+_LAYERS = {
+    nn.TransformerEncoder: nn.TransformerEncoderLayer,
+    nn.TransformerDecoder: nn.TransformerDecoderLayer,
+}
+
+
+def _normalize(norm: Callable[[jax.Array], jax.Array], x: Ragged) -> Ragged:
+    return x.map(lambda rows: norm(rows).astype(rows.dtype))
+
+
 def run(
-    fn: Callable[..., Any],
-    model: nnx.Module,
-    *args: Any,
-    static: tuple[tuple[str, Any], ...] = (),
-    **options: Any,
+    fn: Callable[..., Any], *args: Any, static: tuple[tuple[str, Any], ...] = (), **options: Any
 ) -> Any:
-    """Calls `fn(model, *args, **options, **dict(static))` as one compiled program."""
-    return _compiled(fn, static, model, args, options)
+    """Calls `fn(*args, **options, **dict(static))` as one compiled program.
+
+    Like `nnx.jit`, it keeps what modules change in their state. But that would return every
+    weight as well, and so copy it at each call.
+    """
+    if is_staged():
+        return fn(*args, **options, **dict(static))
+    if "deterministic" in options:
+        static += (("deterministic", options.pop("deterministic")),)
+    result, changed = _call(fn, static, args, options)
+    variables = _variables((args, options)) if changed else []
+    for index, value in changed.items():
+        variables[index].set_raw_value(value)
+    return result
 
 
-def _call(fn: Any, static: Any, model: nnx.Module, args: Any, options: Any) -> Any:
-    return fn(model, *args, **options, **dict(static))
+@partial(jax.jit, static_argnums=(0, 1))
+def _call(fn: Any, static: Any, args: Any, options: Any) -> tuple[Any, dict[int, Any]]:
+    before = [x.get_raw_value() for x in _variables((args, options))]
+    result = fn(*args, **options, **dict(static))
+    after = [x.get_raw_value() for x in _variables((args, options))]
+    if len(after) != len(before):
+        raise TypeError("A part of this model adds variables as it runs. Call it under `nnx.jit`.")
+    return result, {index: x for index, x in enumerate(after) if x is not before[index]}
 
 
-_compiled = nnx.jit(_call, static_argnums=(0, 1))
+def _variables(tree: object) -> list[nnx.Variable]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return [x for x in leaves if isinstance(x, nnx.Variable)]
 
 
 def round_up(x: Ragged) -> Ragged:

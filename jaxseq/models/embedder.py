@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from tqdm import tqdm
 
 from jaxseq import Ragged, sequence_pool
-from jaxseq.models.calls import check_ids, next_power_of_two
+from jaxseq.models.calls import next_power_of_two
 from jaxseq.models.checkpoint import Companions
 from jaxseq.models.layers import widen
 from jaxseq.models.loading import from_pretrained
@@ -86,11 +86,10 @@ class Embedder:
         """
         if isinstance(texts, str):
             return self.encode([texts])[0]
-        embed = partial(_embed, self._poolings, self._normalize, self.model)
         vectors = bytearray()  # It grows in place, where joining arrays would hold them twice.
         total = len(texts) if isinstance(texts, Sized) else None
         with tqdm(total=total, unit=" texts", delay=1, leave=False, disable=None) as progress:
-            started = ((embed(ids), count) for ids, count in self._batches(iter(texts)))
+            started = ((self._embed(ids), count) for ids, count in self._batches(iter(texts)))
             # The device works on the next batch while the host reads this one.
             for (result, count), _ in itertools.pairwise(itertools.chain(started, [(None, 0)])):
                 vectors += np.asarray(result)[:count].tobytes()
@@ -98,12 +97,15 @@ class Embedder:
         rows = len(vectors) // (4 * self.features)
         return np.frombuffer(vectors, np.float32).reshape(rows, self.features)
 
+    def _embed(self, ids: Ragged) -> jax.Array:
+        hidden = self.model.encode(ids, deterministic=True)
+        return _vectors(hidden, self._poolings, self._normalize)
+
     def _batches(self, texts: Iterator[str]) -> Iterator[tuple[Ragged, int]]:
         """Yields batches of few shapes, and how many texts each holds."""
         smallest = 0
         while some := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
             ids = tokenize(self._tokenizer, list(map(self._prepare, some)))
-            ids = check_ids("the tokenizer's output", ids, self.model.config["vocab_size"])
             capacity, slots = _shape_for(np.asarray(ids.lengths), smallest)
             smallest = min(capacity, _CAPACITIES[-1])  # A job's last few texts need no new shape.
             yield from _cut(ids, capacity, slots)
@@ -137,9 +139,8 @@ def _cut(ids: Ragged, capacity: int, slots: int) -> Iterator[tuple[Ragged, int]]
         start = end
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _embed(poolings: tuple[str, ...], normalize: bool, model: Any, ids: Ragged) -> jax.Array:
-    hidden = model.encode(ids, deterministic=True)
+@partial(jax.jit, static_argnums=(1, 2))
+def _vectors(hidden: Ragged, poolings: tuple[str, ...], normalize: bool) -> jax.Array:
     hidden = hidden.with_flat_values(widen(hidden.values))
     vectors = jnp.concatenate([_pool(hidden, kind) for kind in poolings], axis=1)
     if normalize:

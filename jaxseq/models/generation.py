@@ -72,12 +72,14 @@ class LanguageModel(PretrainedModel):
             beam_size,
             int(max_new_tokens),
             ends=tuple(np.ravel(() if ends is None else ends).tolist()),
-            room=self._room(prompts, int(max_new_tokens)),
         )
         search.check()
-        if is_staged(prompts, search):
-            return _generate(self, prompts, search)
-        new = jax.device_get(run(_generate, self, round_up(prompts), search))
+        room, staged = self._room(prompts, search.steps), is_staged(prompts, search)
+        rounded = prompts if staged else round_up(prompts)
+        new = run(_generate, self, *self._begin(rounded, room), rounded.lengths, search)
+        if staged:
+            return new
+        new = jax.device_get(new)
         if (new.lengths < 0).any():
             raise ValueError(f"generate: the model's logits are NaN in {self.dtype}.")
         capacity = len(prompts) * search.steps
@@ -87,20 +89,18 @@ class LanguageModel(PretrainedModel):
         return self._companions.config("generation_config.json").get(name, self.config.get(name))
 
     def _room(self, prompts: Ragged, steps: int) -> int:
-        """The cache's size. The last new token is never fed back, so it needs no place."""
+        """How many tokens of each sequence the cache needs room for before the first step."""
         if is_traced(prompts.lengths):
-            longest = min(x for x in (prompts.capacity, prompts.max_length) if x is not None)
-            needed = self._cached(longest) + steps
-        else:
-            longest = int(np.max(np.asarray(prompts.lengths), initial=0))
-            needed = self._cached(longest) + steps
-            if self.max_length is not None and needed > self.max_length:
-                raise LengthError(
-                    f"generate: a prompt of {longest} tokens and {steps} new ones need {needed} "
-                    f"positions, but the model has {self.max_length}."
-                )
-            needed = next_power_of_two(max(needed, _SMALLEST_CACHE))
-        return min(needed, self.max_length or needed)
+            bounds = prompts.capacity, prompts.max_length, self.max_length
+            return self._cached(min(x for x in bounds if x is not None))
+        longest = int(np.max(np.asarray(prompts.lengths), initial=0))
+        # The last new token is never fed back, so it needs no position.
+        if self.max_length is not None and self._cached(longest) + steps > self.max_length:
+            raise LengthError(
+                f"generate: a prompt of {longest} tokens and {steps} new ones need "
+                f"{self._cached(longest) + steps} positions, but the model has {self.max_length}."
+            )
+        return self._cached(next_power_of_two(max(longest, _SMALLEST_CACHE)))
 
     def _cached(self, prompt_length: int) -> int:
         """How many tokens the cache holds before the first step."""
@@ -133,7 +133,6 @@ class _Search:
     beam_size: int | None = _static()
     steps: int = _static()
     ends: tuple[int, ...] = _static()
-    room: int = _static()
 
     def check(self) -> None:
         if self.key is not None and self.beam_size is not None:
@@ -146,17 +145,28 @@ class _Search:
                 raise ValueError(f"generate: `{name}` is out of range: {value}.")
 
 
-def _generate(model: LanguageModel, prompts: Ragged, search: _Search) -> Ragged:
-    cache, start = model._begin(prompts, search.room)
-    given = model._step, cache, start
+def _generate(
+    model: LanguageModel,
+    cache: TransformerCache,
+    start: jax.Array,
+    lengths: jax.Array,
+    search: _Search,
+) -> Ragged:
+    def make_room(layer: Any) -> Any:
+        keys, values = (
+            jnp.pad(x, [(0, 0), (0, search.steps), (0, 0), (0, 0)]) for x in layer.own[:2]
+        )
+        return layer._replace(own=layer.own._replace(keys=keys, values=values))
+
+    given = model._step, TransformerCache(tuple(map(make_room, cache.layers))), start
     # Bad lengths are negative. They are searched too, so that their NaN marks the result.
-    options: Any = {"max_length": search.steps, "eos_id": search.ends, "mask": prompts.lengths != 0}
+    options: Any = {"max_length": search.steps, "eos_id": search.ends, "mask": lengths != 0}
     if search.beam_size is not None:
         beams, _ = beam_search(
             *given, beam_size=search.beam_size, length_penalty=search.length_penalty, **options
         )
-        best = jnp.arange(len(prompts)) * search.beam_size
-        return beams.innermost.take(best, capacity=len(prompts) * search.steps)
+        best = jnp.arange(len(start)) * search.beam_size
+        return beams.innermost.take(best, capacity=len(start) * search.steps)
     if search.key is None:
         return greedy_decode(*given, **options)
     temperature = 1.0 if search.temperature is None else search.temperature

@@ -1,6 +1,7 @@
 """T5, and its gated successors such as FLAN-T5."""
 
 import math
+import operator
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxseq import Ragged, ScoreMod, TransformerCache, nn
 from jaxseq.models.base import Head
-from jaxseq.models.calls import call_compiled, check_ids
+from jaxseq.models.calls import call_rounded, check_ids, run, run_stack
 from jaxseq.models.checkpoint import Tensors
 from jaxseq.models.config import Config
 from jaxseq.models.generation import LanguageModel
@@ -94,25 +95,31 @@ class T5(LanguageModel):
         if len(source) != len(target):
             raise ValueError(f"There are {len(source)} sources, but {len(target)} targets.")
         noise = {"deterministic": deterministic, "rngs": rngs}
-        return call_compiled(T5._predict, self, target, source, **noise)
+        return call_rounded(self._predict, target, source, **noise)
 
     def encode(
         self, ids: Ragged, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None
     ) -> Ragged:
         """Returns each token's last hidden state `[features]` in the encoder."""
         ids = check_ids("ids", ids, self.config["vocab_size"])
-        return call_compiled(T5._encode, self, ids, deterministic=deterministic, rngs=rngs)
+        return call_rounded(self._encode, ids, deterministic=deterministic, rngs=rngs)
 
     def _encode(self, ids: Ragged, **noise: Any) -> Ragged:
-        x = ids.with_flat_values(self.dropout(self.embed(ids.values), **noise))
-        x = self.encoder(x, score_mod=self._relative_bias(causal=False), **noise)
-        return x.with_flat_values(self.dropout(x.values, **noise))
+        return self._side(ids, causal=False, **noise)
 
     def _predict(self, target: Ragged, source: Ragged, **noise: Any) -> Ragged:
-        memory = self._encode(source, **noise)
-        x = target.with_flat_values(self.dropout(self.embed(target.values), **noise))
-        x = self.decoder(x, memory, score_mod=self._relative_bias(causal=True), **noise)
-        return x.with_flat_values(self.dropout(x.values, **noise)).map(self._logits)
+        hidden = self._side(target, self._encode(source, **noise), causal=True, **noise)
+        return run(_all_logits, self, hidden)
+
+    def _side(self, ids: Ragged, *memory: Ragged, causal: bool, **noise: Any) -> Ragged:
+        """The decoder if `causal`, and otherwise the encoder."""
+        x, bias = run(T5._inputs, self, ids, static=(("causal", causal),), **noise)
+        x = run_stack(self.decoder if causal else self.encoder, x, *memory, score_mod=bias, **noise)
+        return x.with_flat_values(run(operator.call, self.dropout, x.values, **noise))
+
+    def _inputs(self, ids: Ragged, causal: bool, **noise: Any) -> tuple[Ragged, ScoreMod]:
+        x = self.dropout(self.embed(ids.values), **noise).astype(self.dtype)
+        return ids.with_flat_values(x), self._relative_bias(causal=causal)
 
     def _logits(self, x: jax.Array) -> jax.Array:
         # The first T5 scales here. Older configs say so only by tying the embeddings.
@@ -125,17 +132,14 @@ class T5(LanguageModel):
         table = self.decoder_biases if causal else self.encoder_biases
         reach = self.config.get("relative_attention_max_distance", 128)
         buckets = distance_buckets(table.num_embeddings, reach, causal=causal)
-        biases = table(jnp.asarray(buckets))
-        return lambda score, head, query, key: (
-            score + biases[jnp.clip(key - query, -reach, reach) + reach, head]
-        )
+        return jax.tree_util.Partial(_add_bias, table(jnp.asarray(buckets)))
 
     def _cached(self, prompt_length: int) -> int:
         return 0
 
     def _begin(self, prompts: Ragged, room: int) -> tuple[TransformerCache, jax.Array]:
         start = self._generation_setting("decoder_start_token_id") or 0
-        cache = self.decoder.init_cache(self._encode(prompts, deterministic=True), room)
+        cache = run(_hold_memory, self.decoder, self._encode(prompts, deterministic=True))
         return cache, jnp.full(len(prompts), start)
 
     def _step(
@@ -167,6 +171,21 @@ class T5(LanguageModel):
         if self.head != "base" and not has_own_output(tensors, *tables, self.config):
             self.lm_head = None
         return tensors
+
+
+def _add_bias(
+    biases: jax.Array, score: jax.Array, head: jax.Array, query: jax.Array, key: jax.Array
+) -> jax.Array:
+    reach = biases.shape[0] // 2
+    return score + biases[jnp.clip(key - query, -reach, reach) + reach, head]
+
+
+def _all_logits(model: T5, hidden: Ragged) -> Ragged:
+    return hidden.map(model._logits)
+
+
+def _hold_memory(decoder: nn.TransformerDecoder, memory: Ragged) -> TransformerCache:
+    return decoder.init_cache(memory, 0)
 
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}

@@ -12,7 +12,7 @@ TEXTS = [
     "Why?",
     "translate English to German: The old bridge over the river was closed for repairs last "
     "winter, so everyone in the village had to take the ferry.",
-    "def fibonacci(n):\n    # 斐波那契 <pad> [MASK]",
+    "def fibonacci(n):\n    # 斐波那契<pad> [MASK]",
 ]
 GENERATORS = [
     "distilbert/distilgpt2",
