@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxseq.core.checks import Axes, Lengths, check_sizes, invalidate, is_traced
+from jaxseq.core.checks import Axes, Lengths, check_sizes, invalidate
 from jaxseq.ragged import levels
 from jaxseq.ragged.array import replace_innermost, unchecked
 from jaxseq.ragged.forms import Form, RaggedForm, Sequences, as_form
@@ -78,8 +78,10 @@ class Window:
 
     def capacity(self, rows: int, batch: int) -> int:
         """The most windows that `batch` sequences in `rows` rows can have."""
-        filled = batch if is_traced(rows, batch) else min(rows, batch)
-        return (rows + filled * max(self._gain, 0)) // self.stride
+        if self.keeps_lengths:
+            return rows
+        most = (rows + jax.core.min_dim(rows, batch) * max(self._gain, 0)) // self.stride
+        return jax.core.max_dim(most, 1)  # An export needs symbolic sizes that cannot be zero.
 
     def bound(self, max_length: int | None) -> int | None:
         """The most windows that one sequence can have."""

@@ -8,6 +8,7 @@ from jaxseq.models.gpt2 import GPT2
 from jaxseq.models.llama import Llama
 from jaxseq.models.loading import from_pretrained
 from jaxseq.models.t5 import T5
+from jaxseq.models.wav2vec2 import Wav2Vec2
 
 __all__ = [
     "GPT2",
@@ -17,5 +18,6 @@ __all__ = [
     "LanguageModel",
     "Llama",
     "PretrainedModel",
+    "Wav2Vec2",
     "from_pretrained",
 ]

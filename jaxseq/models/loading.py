@@ -15,9 +15,10 @@ from jaxseq.models.config import Config
 from jaxseq.models.gpt2 import GPT2
 from jaxseq.models.llama import Llama
 from jaxseq.models.t5 import T5
+from jaxseq.models.wav2vec2 import Wav2Vec2
 from jaxseq.models.weights import Outline, load_weights
 
-_FAMILIES: list[type[PretrainedModel]] = [Bert, GPT2, Llama, T5]
+_FAMILIES: list[type[PretrainedModel]] = [Bert, GPT2, Llama, T5, Wav2Vec2]
 
 
 def from_pretrained(

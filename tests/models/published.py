@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxseq.models import Embedder, from_pretrained
-from tests.helpers import as_lists
+from tests.helpers import as_lists, ragged
 from tests.models.tiny import one_by_one, torch, transformers
 
 TEXTS = [
@@ -70,3 +70,19 @@ def test_embeddings_match_sentence_transformers(name):
     error = np.abs(Embedder(name).encode(texts) - expected).max() / np.abs(expected).max()
     print(f"{name}: {error:.1e}")
     assert error < 1e-4
+
+
+@torch.no_grad()
+def test_a_batch_of_waveforms_matches_each_alone():
+    name = "facebook/wav2vec2-base-960h"
+    ours, theirs = from_pretrained(name), transformers.Wav2Vec2ForCTC.from_pretrained(name)
+    waveforms = ours.normalize(ragged(0, [31_000, 9_000, 400, 16_001]))
+    expected = (theirs(torch.tensor(x[None])).logits[0] for x in waveforms.to_list())
+    pairs = zip(ours(waveforms), expected, strict=True)
+    error = max(np.abs(x - y.numpy()).max() / y.abs().max().item() for x, y in pairs)
+    print(f"{name}: {error:.1e}")
+    assert error < 1e-3
+    texts = ["IT'S ALL WELL", ""]
+    labels = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    assert as_lists(ours.tokenize(texts)) == labels
+    assert ours.detokenize(ours.tokenize(texts)) == texts

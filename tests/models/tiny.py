@@ -32,6 +32,15 @@ _SIZES = {
     "distilbert": {"dim": 16, "n_heads": 2, "n_layers": 2, "hidden_dim": 24},
     "gpt2": {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 24, "bos_token_id": 1},
     "llama": _BERT | {"num_attention_heads": 4, "num_key_value_heads": 2},
+    "wav2vec2": {
+        **_BERT,
+        "num_hidden_layers": 1,
+        "conv_dim": [6, 8],
+        "conv_kernel": [10, 3],
+        "conv_stride": [5, 2],
+        "num_conv_pos_embeddings": 4,
+        "num_conv_pos_embedding_groups": 2,
+    },
     "t5": {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 3},
 }
 
