@@ -15,6 +15,7 @@ _TITLES = {
     "wide": "Other sizes and options",
     "jobs": "Other jobs",
     "operations": "Sequence operations",
+    "speech": "Speech",
 }
 _MEANS = {
     "ragged recurrent rows": ["lstm-sentences", "gru-sentences", "lstm-speech"],

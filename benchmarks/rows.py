@@ -77,6 +77,34 @@ def _model(job: str, workload: Workload, peer: str = "Transformers", mode: str =
     return Row("models", workload, contenders, (mode,), rounds=3)
 
 
+def _speech_rows() -> dict[str, Row]:
+    conv = {"PyTorch": "speech_pytorch.conv", "Flax": "speech_jax.flax_conv"}
+    scans = {
+        "lax.scan": "speech_jax.sequential_scan",
+        "lax.associative_scan": "speech_jax.associative_scan",
+    }
+    ctc = {"PyTorch": "speech_pytorch.ctc", "optax": "speech_jax.optax_ctc"}
+    ours, rows = {OURS: "speech_jax.ragged"}, {}
+    for name, kind, peers in (
+        ("conv-strided", "strided", conv),
+        ("conv-depthwise", "depthwise", conv),
+        ("linear-scan", "scan", {"PyTorch": "speech_pytorch.scan"} | scans),
+        ("ctc-loss", "ctc", ctc),
+    ):
+        workload = Workload(kind, "speech", batch=16)
+        rows[name] = Row("speech", workload, ours | peers, rounds=3)
+        tenths = ours | {"itself, in ten calls": "speech_jax.in_tenths"}
+        larger = replace(workload, batch=160, width=128)
+        rows[f"{name}-10x"] = Row("speech", larger, tenths, ("train",), rounds=1)
+    contenders = {
+        OURS: "speech_jax.wav2vec2",
+        "Transformers, one by one": "speech_pytorch.wav2vec2_one_by_one",
+        "Transformers, padded": "speech_pytorch.wav2vec2_padded",
+    }
+    rows["wav2vec2"] = Row("speech", Workload("wav2vec2", "speech", batch=4), contenders, rounds=2)
+    return rows
+
+
 def _rows() -> dict[str, Row]:
     ours, rows = {OURS: "ours.function"}, {}
     for name, workload in _RACE.items():
@@ -129,4 +157,4 @@ def _rows() -> dict[str, Row]:
     return rows
 
 
-ROWS = _rows()
+ROWS = _rows() | _speech_rows()
