@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxseq.attention.dense import dense_weights
 from jaxseq.attention.kernel import attend
@@ -14,7 +14,7 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes
 from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm, Sequences
 from jaxseq.ragged.segments import Segments, arange, poison, select_rows, take_rows
 
 _Forms = tuple[Form, Form | None, Form | None]
@@ -23,7 +23,7 @@ _TOKENS = "heads dim", "key_heads dim", "key_heads value_dim"
 
 
 def dot_product_attention(
-    query: Sequences,
+    query: SameForm,
     key: Sequences,
     value: Sequences,
     *,
@@ -39,7 +39,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     implementation: Implementation = "auto",
-) -> Sequences:
+) -> SameForm:
     """Attends within each sequence, in memory that is linear in the tokens.
 
     Args:
@@ -167,7 +167,7 @@ def weights_of(heads: Heads, valid: Array) -> Array:
 @compiled("implementation")
 def _attend(
     forms: _Forms, masking: Masking, noise: Noise, scale: _Scale, implementation: Implementation
-) -> Sequences:
+) -> PyTree:
     opened = Opened.of(forms)
     y = attend(_heads(opened, masking, noise, scale), implementation)
     return forms[0].close(y, opened.queries, opened.valid)

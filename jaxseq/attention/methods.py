@@ -13,7 +13,7 @@ from jaxseq.attention.projections import AttentionParams
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths
 from jaxseq.core.options import options_for
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm, Sequences
 
 Parts = TypeVar("Parts")
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Methods(Generic[Parts]):
 class AttentionMethods(Methods[AttentionParams]):
     def __call__(
         self,
-        query: Sequences,
+        query: SameForm,
         key: Sequences | None = None,
         value: Sequences | None = None,
         *,
@@ -68,7 +68,7 @@ class AttentionMethods(Methods[AttentionParams]):
         score_mod: ScoreMod | None = None,
         deterministic: bool | None = None,
         rngs: RandomStreams | None = None,
-    ) -> Sequences:
+    ) -> SameForm:
         """Returns outputs in the form of `query`. See `apply_attention`."""
         parts = self._parts_for([query, key, value], deterministic, rngs)
         return self._run(apply_attention, locals(), parts, query, key, value)
@@ -96,11 +96,11 @@ class AttentionMethods(Methods[AttentionParams]):
     def step(
         self,
         cache: KVCache,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         window: Window = None,
         score_mod: ScoreMod | None = None,
-    ) -> tuple[KVCache, Sequences]:
+    ) -> tuple[KVCache, SameForm]:
         """Continues causal self-attention, without dropout. See `step_attention`."""
         return self._run(step_attention, locals(), self._parts_for([x]), cache, x, lengths)

@@ -5,7 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxseq.attention.cache import KVCache, check_cache, check_room
 from jaxseq.attention.dot_product import Opened, weights_of
@@ -19,7 +19,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import compiled_unless_swapped, parts_dtype, prepare
-from jaxseq.ragged.forms import Form, Sequences, as_form
+from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form
 from jaxseq.ragged.mapping import map_rows
 from jaxseq.ragged.segments import Segments, select_rows
 
@@ -28,7 +28,7 @@ _TOKENS = "features", "key_features", "value_features"
 
 def apply_attention(
     params: AttentionParams,
-    query: Sequences,
+    query: SameForm,
     key: Sequences | None = None,
     value: Sequences | None = None,
     *,
@@ -44,7 +44,7 @@ def apply_attention(
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> Sequences:
+) -> SameForm:
     """Runs multi-head attention from `init_attention`.
 
     Args:
@@ -115,7 +115,7 @@ def attention_weights(
 def step_attention(
     params: AttentionParams,
     cache: KVCache,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     window: Window = None,
@@ -123,7 +123,7 @@ def step_attention(
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> tuple[KVCache, Sequences]:
+) -> tuple[KVCache, SameForm]:
     """Continues causal self-attention by any number of tokens of each sequence.
 
     `x` is a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with perhaps `lengths`.
@@ -189,7 +189,7 @@ def _apply(
     cache: KVCache | None,
     dtype: DTypeLike,
     implementation: Implementation,
-) -> tuple[KVCache | None, Sequences]:
+) -> tuple[KVCache | None, PyTree]:
     opened = Opened.of(forms)
     _, queries, keys, valid = opened
     params = prepare(params, dtype, noise)

@@ -17,7 +17,7 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import add_bias, cast, compute_dtype, unbox
 from jaxseq.ragged.array import Ragged
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm
 from jaxseq.ragged.segments import select_rows
 
 CONVOLUTION: Operation[Convolution, Array] = Operation(
@@ -119,13 +119,13 @@ def _check_groups(caller: str, groups: int, **widths: int) -> None:
 
 def apply_conv(
     params: ConvParams,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> Sequences:
+) -> SameForm:
     """Convolves each sequence of tokens `[in_features]`, as Flax's `Conv` would on it alone.
 
     Args:
@@ -192,13 +192,13 @@ def check_params(axes: Axes, params: ConvParams) -> Window:
 
 @compiled("window", "dtype", "implementation")
 def _apply(
-    form: Form,
+    form: Form[SameForm],
     kernel: Array,
     bias: Array | None,
     window: Window,
     dtype: DTypeLike | None,
     implementation: Implementation,
-) -> Sequences:
+) -> SameForm:
     x, segments = form.open()
     sliding = Sliding.of(window, segments)
     return sliding.close(form, convolve(x, kernel, bias, sliding, dtype, implementation))

@@ -10,21 +10,21 @@ from jaxseq.core.checks import Axes, Lengths
 from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import count_blocks, known, vary_like
 from jaxseq.core.numerics import accumulation_dtype
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm
 from jaxseq.ragged.segments import TERMS, arange, select_rows, take_rows
 
 _UNROLL = 4
 
 
 def sequence_max_pool(
-    x: Sequences,
+    x: SameForm,
     window: int,
     *,
     strides: int = 1,
     padding: Padding = "VALID",
     lengths: Lengths | None = None,
     batch_first: bool = True,
-) -> Sequences:
+) -> SameForm:
     """Takes the maximum of each window of float tokens `[...]`, feature by feature.
 
     Padding counts as minus infinity. Among ties, the first gets the gradient.
@@ -48,7 +48,7 @@ def sequence_max_pool(
 
 
 def sequence_avg_pool(
-    x: Sequences,
+    x: SameForm,
     window: int,
     *,
     strides: int = 1,
@@ -56,7 +56,7 @@ def sequence_avg_pool(
     count_include_pad: bool = True,
     lengths: Lengths | None = None,
     batch_first: bool = True,
-) -> Sequences:
+) -> SameForm:
     """Takes the mean of each window of float tokens `[...]`. See `sequence_max_pool`.
 
     As in Flax and PyTorch, the zeros of `padding` count, unless `count_include_pad` is false.
@@ -83,7 +83,7 @@ def _inside(sliding: Sliding) -> tuple[Array, Array, int]:
 
 
 @compiled("window")
-def _max_pool(form: Form, window: Window) -> Sequences:
+def _max_pool(form: Form[SameForm], window: Window) -> SameForm:
     x, segments = form.open()
     sliding = Sliding.of(window, segments)
     first, counts, most = _inside(sliding)
@@ -109,7 +109,7 @@ def _max_pool(form: Form, window: Window) -> Sequences:
 
 
 @compiled("window", "count_include_pad")
-def _avg_pool(form: Form, window: Window, count_include_pad: bool) -> Sequences:
+def _avg_pool(form: Form[SameForm], window: Window, count_include_pad: bool) -> SameForm:
     x, segments = form.open()
     sliding = Sliding.of(window, segments)
     first, counts, most = _inside(sliding)

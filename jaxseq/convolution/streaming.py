@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype, compute_dtype
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm
 from jaxseq.ragged.segments import Segments, arange, merge_axes, poison, take_rows
 
 
@@ -41,13 +41,13 @@ def init_conv_cache(params: ConvParams, batch_size: int) -> ConvCache:
 def step_conv(
     params: ConvParams,
     cache: ConvCache,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> tuple[ConvCache, Sequences]:
+) -> tuple[ConvCache, SameForm]:
     """Continues each sequence with a chunk of tokens `[in_features]`, which may be empty.
 
     The outputs of all the chunks together are those of `apply_conv`, whose arguments this takes.
@@ -78,14 +78,14 @@ def _causal_window(axes: Axes, params: ConvParams) -> Window:
 
 @compiled("window", "dtype", "implementation")
 def _step(
-    form: Form,
+    form: Form[SameForm],
     kernel: Array,
     bias: Array | None,
     cache: ConvCache,
     window: Window,
     dtype: DTypeLike | None,
     implementation: Implementation,
-) -> tuple[ConvCache, Sequences]:
+) -> tuple[ConvCache, SameForm]:
     x, chunk = form.open()
     batch, kept, _ = cache.history.shape
     # Each sequence's history goes before its chunk, where it takes the place of the padding.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from jaxseq.core.checks import Axes, Lengths, check_sizes, invalidate
 from jaxseq.ragged import levels
 from jaxseq.ragged.array import replace_innermost, unchecked
-from jaxseq.ragged.forms import Form, RaggedForm, Sequences, as_form
+from jaxseq.ragged.forms import Form, RaggedForm, SameForm, Sequences, as_form
 from jaxseq.ragged.segments import Segments, poison
 
 Padding: TypeAlias = Literal["SAME", "VALID", "CAUSAL"] | int | Sequence[int | Sequence[int]]
@@ -140,7 +140,7 @@ class Sliding:
         """The input row that each output row reads at this tap, or -1."""
         return self.sources(self.outputs.ids, self.outputs.positions, index * self.window.dilation)
 
-    def close(self, form: Form, values: Array) -> Sequences:
+    def close(self, form: Form[SameForm], values: Array) -> SameForm:
         """Returns `values`, with a row for each output, in the form that the input had."""
         if self.window.keeps_lengths:
             return form.close(values, self.outputs, self.inputs.valid)

@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths
 from jaxseq.core.options import options_for
 from jaxseq.linen.base import weight, width
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm
 
 
 class Conv(linen.Module):
@@ -36,7 +36,7 @@ class Conv(linen.Module):
     batch_first: bool = True
     implementation: Implementation = "auto"
 
-    def __call__(self, x: Sequences, lengths: Lengths | None = None) -> Sequences:
+    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
         """Returns tokens `[features]` in the form of `x`."""
         return apply_conv(self._params(width(x)), x, lengths, **options_for(apply_conv, vars(self)))
 
@@ -50,8 +50,8 @@ class Conv(linen.Module):
         return init_conv_cache(self._params(in_features), batch_size)
 
     def step(
-        self, cache: ConvCache, x: Sequences, lengths: Lengths | None = None
-    ) -> tuple[ConvCache, Sequences]:
+        self, cache: ConvCache, x: SameForm, lengths: Lengths | None = None
+    ) -> tuple[ConvCache, SameForm]:
         """Continues a causal convolution with a chunk of tokens `[in_features]`."""
         options = options_for(step_conv, vars(self))
         return step_conv(self._params(width(x)), cache, x, lengths, **options)

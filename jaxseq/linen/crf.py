@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxseq.core.checks import Lengths
 from jaxseq.linen.base import weight, width
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm, Sequences
 from jaxseq.structured import crf
 
 
@@ -27,8 +27,8 @@ class CRF(linen.Module):
         )
 
     def decode(
-        self, emissions: Sequences, lengths: Lengths | None = None
-    ) -> tuple[Sequences, jax.Array]:
+        self, emissions: SameForm, lengths: Lengths | None = None
+    ) -> tuple[SameForm, jax.Array]:
         """Returns the best tags and their scores `[batch]`. See `crf_decode`."""
         params = self._params(width(emissions))
         return crf.crf_decode(params, emissions, lengths, batch_first=self.batch_first)

@@ -13,7 +13,7 @@ from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.linen.base import weight, width
 from jaxseq.normalization.batch import BatchStats, apply_batch_norm
 from jaxseq.normalization.group import apply_group_norm
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm, Sequences
 
 
 class _Norm(linen.Module, kw_only=True):
@@ -48,11 +48,11 @@ class BatchNorm(_Norm, kw_only=True):
     @linen.compact
     def __call__(
         self,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         use_running_average: bool | None = None,
-    ) -> Sequences:
+    ) -> SameForm:
         """Returns tokens `[features]` in the form of `x`."""
         given = self.use_running_average, use_running_average
         running = linen.merge_param("use_running_average", *given)
@@ -86,7 +86,7 @@ class GroupNorm(_Norm):
     num_groups: int = 32
     epsilon: float = 1e-6
 
-    def __call__(self, x: Sequences, lengths: Lengths | None = None) -> Sequences:
+    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
         """Returns tokens `[features]` in the form of `x`."""
         return apply_group_norm(
             x,

@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_sizes, check_type
 from jaxseq.linen.base import width
 from jaxseq.linen.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, WithCellOptions
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm
 from jaxseq.recurrent.cells import Activation, CellParams
 from jaxseq.recurrent.custom import CustomCell, keeps_methods, stateful_cell_error
 from jaxseq.recurrent.inputs import State
@@ -48,12 +48,12 @@ class _Stack(_WithStackOptions):
 
     def __call__(
         self,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         initial_state: State | None = None,
         deterministic: bool | None = None,
-    ) -> tuple[Sequences, State]:
+    ) -> tuple[SameForm, State]:
         """Returns the outputs in the form of `x`, and the final state. See `apply_recurrent`.
 
         With dropout, give `deterministic` here or to the module.

@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths
 from jaxseq.core.options import options_for
 from jaxseq.nn.base import assign_weights, read_weights
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm
 
 
 class Conv(nnx.Module):
@@ -64,7 +64,7 @@ class Conv(nnx.Module):
         """Overwrites the weights with plain arrays."""
         assign_weights(self, self.params, params)
 
-    def __call__(self, x: Sequences, lengths: Lengths | None = None) -> Sequences:
+    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
         """Returns tokens `[out_features]` in the form of `x`."""
         return apply_conv(self.params, x, lengths, **options_for(apply_conv, vars(self)))
 
@@ -73,7 +73,7 @@ class Conv(nnx.Module):
         return init_conv_cache(self.params, batch_size)
 
     def step(
-        self, cache: ConvCache, x: Sequences, lengths: Lengths | None = None
-    ) -> tuple[ConvCache, Sequences]:
+        self, cache: ConvCache, x: SameForm, lengths: Lengths | None = None
+    ) -> tuple[ConvCache, SameForm]:
         """Continues a causal convolution with a chunk of tokens `[in_features]`."""
         return step_conv(self.params, cache, x, lengths, **options_for(step_conv, vars(self)))

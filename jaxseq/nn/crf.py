@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxseq.core.checks import Lengths
 from jaxseq.nn.base import assign_weights, read_weights
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm, Sequences
 from jaxseq.structured import crf
 
 
@@ -40,7 +40,7 @@ class CRF(nnx.Module):
         )
 
     def decode(
-        self, emissions: Sequences, lengths: Lengths | None = None
-    ) -> tuple[Sequences, jax.Array]:
+        self, emissions: SameForm, lengths: Lengths | None = None
+    ) -> tuple[SameForm, jax.Array]:
         """Returns the best tags and their scores `[batch]`. See `crf_decode`."""
         return crf.crf_decode(self.params, emissions, lengths, batch_first=self.batch_first)

@@ -12,7 +12,7 @@ from jaxseq.core.checks import Lengths, check_rate, check_sizes
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.normalization.batch import BatchStats, apply_batch_norm
 from jaxseq.normalization.group import apply_group_norm, check_groups
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm
 
 
 class BatchNorm(nnx.Module):
@@ -56,11 +56,11 @@ class BatchNorm(nnx.Module):
 
     def __call__(
         self,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         use_running_average: bool | None = None,
-    ) -> Sequences:
+    ) -> SameForm:
         """Returns tokens `[num_features]` in the form of `x`."""
         running = self.use_running_average if use_running_average is None else use_running_average
         stats, y = apply_batch_norm(
@@ -109,7 +109,7 @@ class GroupNorm(nnx.Module):
         self.num_groups, self.epsilon = num_groups, epsilon
         self.dtype, self.batch_first = dtype, batch_first
 
-    def __call__(self, x: Sequences, lengths: Lengths | None = None) -> Sequences:
+    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
         """Returns tokens `[num_features]` in the form of `x`."""
         return apply_group_norm(
             x,

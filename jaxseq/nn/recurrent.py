@@ -15,7 +15,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_sizes, check_type
 from jaxseq.nn.base import Dropping, assign_weights
 from jaxseq.nn.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm
 from jaxseq.recurrent.cells import Activation, CellParams
 from jaxseq.recurrent.custom import CustomCell, keeps_methods, stateful_cell_error
 from jaxseq.recurrent.inputs import State
@@ -48,13 +48,13 @@ class _Stack(Dropping):
 
     def __call__(
         self,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         initial_state: State | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
-    ) -> tuple[Sequences, State]:
+    ) -> tuple[SameForm, State]:
         """Returns the outputs in the form of `x`, and the final state. See `apply_recurrent`.
 
         `deterministic` overrides the module's mode, and `rngs` its stream of dropout keys.

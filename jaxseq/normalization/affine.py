@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxseq.core.checks import Axes
 from jaxseq.core.numerics import add_bias, compute_dtype
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm
 from jaxseq.ragged.segments import Segments, select_rows
 
 
@@ -22,7 +22,9 @@ class Affine(NamedTuple):
                 axes.check(name, weight, "features")
         return self
 
-    def close(self, form: Form, y: Array, segments: Segments, dtype: DTypeLike | None) -> Sequences:
+    def close(
+        self, form: Form[SameForm], y: Array, segments: Segments, dtype: DTypeLike | None
+    ) -> SameForm:
         """Scales and shifts normalised rows, and returns them in the form of the input."""
         if self.scale is not None:
             y = y * jnp.expand_dims(self.scale, 0).astype(y.dtype)

@@ -14,7 +14,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import varying_axes
 from jaxseq.core.numerics import accumulation_dtype, cast, cast_like
 from jaxseq.normalization.affine import Affine
-from jaxseq.ragged.forms import Form, Sequences, as_form
+from jaxseq.ragged.forms import Form, SameForm, as_form
 from jaxseq.ragged.segments import poison, select_rows
 
 
@@ -27,7 +27,7 @@ class BatchStats(NamedTuple):
 
 def apply_batch_norm(
     stats: BatchStats,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     use_running_average: bool,
@@ -38,7 +38,7 @@ def apply_batch_norm(
     axis_name: Hashable | None = None,
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
-) -> tuple[BatchStats, Sequences]:
+) -> tuple[BatchStats, SameForm]:
     """Normalises each feature, as Flax's `BatchNorm` would on the real tokens `[features]` alone.
 
     Args:
@@ -75,8 +75,8 @@ def apply_batch_norm(
 
 @compiled("dtype")
 def _with_running_average(
-    form: Form, affine: Affine, stats: BatchStats, epsilon: float, dtype: DTypeLike | None
-) -> Sequences:
+    form: Form[SameForm], affine: Affine, stats: BatchStats, epsilon: float, dtype: DTypeLike | None
+) -> SameForm:
     x, segments = form.open()
     mean, var = cast(stats, accumulation_dtype(x.dtype))
     centred = select_rows(segments.live, x - mean[None, :])
@@ -85,14 +85,14 @@ def _with_running_average(
 
 @compiled("axis_name", "dtype")
 def _with_batch_statistics(
-    form: Form,
+    form: Form[SameForm],
     affine: Affine,
     stats: BatchStats,
     momentum: float,
     epsilon: float,
     axis_name: Hashable,
     dtype: DTypeLike | None,
-) -> tuple[BatchStats, Sequences]:
+) -> tuple[BatchStats, SameForm]:
     x, segments = form.open()
     x = poison(x.astype(accumulation_dtype(x.dtype)), segments.valid)
     count = lax.psum(segments.total.astype(x.dtype), axis_name)

@@ -9,12 +9,12 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.normalization.affine import Affine
-from jaxseq.ragged.forms import Form, Sequences, as_form
+from jaxseq.ragged.forms import Form, SameForm, as_form
 from jaxseq.ragged.segments import select_rows
 
 
 def apply_group_norm(
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     num_groups: int,
@@ -23,7 +23,7 @@ def apply_group_norm(
     epsilon: float = 1e-6,
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
-) -> Sequences:
+) -> SameForm:
     """Normalises each group of features over all the tokens `[features]` of each sequence.
 
     Args:
@@ -57,8 +57,8 @@ def check_groups(caller: str, features: int, num_groups: int) -> None:
 
 @compiled("groups", "dtype")
 def _group_norm(
-    form: Form, affine: Affine, epsilon: float, groups: int, dtype: DTypeLike | None
-) -> Sequences:
+    form: Form[SameForm], affine: Affine, epsilon: float, groups: int, dtype: DTypeLike | None
+) -> SameForm:
     x, segments = form.open()
     x = x.astype(accumulation_dtype(x.dtype))
     counts, size = jnp.maximum(segments.lengths, 1).astype(x.dtype), x.shape[1] // groups

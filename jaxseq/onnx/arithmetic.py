@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Tensor, element_type
+from jaxseq.onnx.graph import Graph, Lowered, Tensor, element_type
 from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 
 _SAME_NAME = (
@@ -36,7 +37,7 @@ def elementwise(
     return Tensor(result, aval.shape, aval.dtype, held)
 
 
-def converted(graph: Graph, x: Tensor, dtype: Any) -> Tensor:
+def converted(graph: Graph, x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` in another dtype, with its broadcast still put off."""
     if x.dtype == dtype:
         return x
@@ -44,12 +45,12 @@ def converted(graph: Graph, x: Tensor, dtype: Any) -> Tensor:
 
 
 @rule(*_ELEMENTWISE)
-def _(graph: Graph, equation: Equation, *inputs: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, *inputs: Tensor) -> Lowered:
     return elementwise(graph, equation, _ELEMENTWISE[equation.primitive.name], *inputs)
 
 
 @rule("mul")
-def _(graph: Graph, equation: Equation, *inputs: Tensor, out_dtype: Any = None) -> Any:
+def _(graph: Graph, equation: Equation, *inputs: Tensor, out_dtype: Any = None) -> Lowered:
     factors = [converted(graph, x, out_dtype or x.dtype) for x in inputs]
     if not any(x.constant for x in factors):
         factors = [x.as_gate or x for x in factors]
@@ -57,14 +58,14 @@ def _(graph: Graph, equation: Equation, *inputs: Tensor, out_dtype: Any = None) 
 
 
 @rule("max")
-def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Lowered:
     if x.dtype == np.float32 and y.known and y.ndim == 0 and y.source == 0:
         return elementwise(graph, equation, "Relu", x)
     return elementwise(graph, equation, "Max", x, y)
 
 
 @rule("pow")
-def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Lowered:
     if y.dtype == np.uint64:
         raise ExportError("ONNX Runtime takes no exponent of uint64")
     return elementwise(
@@ -73,7 +74,7 @@ def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
 
 
 @rule("div", "rem")
-def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Lowered:
     divides = equation.primitive.name == "div"
     if x.floating and not divides:
         return elementwise(graph, equation, "Mod", x, y, fmod=1)
@@ -94,7 +95,7 @@ def _(graph: Graph, equation: Equation, x: Tensor, y: Tensor) -> Any:
 
 
 @rule("round")
-def _(graph: Graph, equation: Equation, x: Tensor, rounding_method: lax.RoundingMethod) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, rounding_method: lax.RoundingMethod) -> Lowered:
     def away_from_zero(x: Array) -> Array:
         whole = jnp.floor(jnp.abs(x))  # Adding a half first would itself round.
         return jnp.sign(x) * (whole + (jnp.abs(x) - whole >= 0.5))
@@ -105,14 +106,14 @@ def _(graph: Graph, equation: Equation, x: Tensor, rounding_method: lax.Rounding
 
 
 @rule("sign")
-def _(graph: Graph, equation: Equation, x: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor) -> Lowered:
     if x.floating:  # A zero keeps its sign.
         return trace(graph, lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)), [x])
     return elementwise(graph, equation, "Sign", x)
 
 
 @rule("convert_element_type")
-def _(graph: Graph, _: Equation, x: Tensor, new_dtype: np.dtype) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, new_dtype: np.dtype) -> Lowered:
     def saturate(x: Array) -> Array:
         """XLA turns NaN into 0 and stops at the ends of the range. ONNX leaves both undefined."""
         x, bounds = x.astype(jnp.promote_types(x.dtype, jnp.float32)), jnp.iinfo(new_dtype)
@@ -129,7 +130,7 @@ def _(graph: Graph, _: Equation, x: Tensor, new_dtype: np.dtype) -> Any:
 
 
 @rule("select_n")
-def _(graph: Graph, equation: Equation, which: Tensor, *cases: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, which: Tensor, *cases: Tensor) -> Lowered:
     def by_number(which: Array, chosen: Array, *others: Array) -> Array:
         for number, other in enumerate(others, 1):
             chosen = jnp.where(which >= number, other, chosen)

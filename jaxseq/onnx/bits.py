@@ -1,25 +1,23 @@
 """Rules for logic and for the bits of integers."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxseq.onnx.arithmetic import converted, elementwise
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Tensor
+from jaxseq.onnx.graph import Graph, Lowered, Tensor
 from jaxseq.onnx.lowering import Equation, jax_rule, node, rule
 
 
 @rule("and", "or", "xor", "not")
-def _(graph: Graph, equation: Equation, *inputs: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, *inputs: Tensor) -> Lowered:
     prefix = "" if inputs[0].dtype == bool else "Bitwise"
     return elementwise(graph, equation, prefix + equation.primitive.name.title(), *inputs)
 
 
 @rule("bitcast_convert_type")
-def _(graph: Graph, _: Equation, x: Tensor, new_dtype: np.dtype) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, new_dtype: np.dtype) -> Lowered:
     integers = all(jnp.issubdtype(dtype, jnp.integer) for dtype in (x.dtype, new_dtype))
     if x.dtype != new_dtype and not (integers and x.dtype.itemsize == new_dtype.itemsize):
         raise ExportError(f"ONNX cannot read the bits of {x.dtype} as {new_dtype}")

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.graph import Size
 
 # These are written for symbolic dimensions, and compare them all the time.
 _TRUSTED = frozenset({"flax", "jax", "jaxlib", "jaxseq", "jaxtyping", "numpy"})
@@ -29,7 +30,7 @@ def refusing_branches(scope: jax.export.SymbolicScope) -> Iterator[None]:
     errors: list[ExportError] = []  # Raised at once, they could be caught by the traced code.
     dimension: Any = type(jax.export.symbolic_shape("size")[0])
 
-    def check(size: Any, other: Any, caller: FrameType) -> None:
+    def check(size: Size, other: Size, caller: FrameType) -> None:
         if size.scope is scope and _is_users(caller) and _may_equal(size, other):
             error = ExportError(
                 f"Python code branches on the symbolic size `{size}`; "
@@ -38,20 +39,20 @@ def refusing_branches(scope: jax.export.SymbolicScope) -> Iterator[None]:
             error.line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             errors.append(error)
 
-    def equals(size: Any, other: Any, depth: int = 1) -> bool:
+    def equals(size: Size, other: Size, depth: int = 1) -> bool:
         equal = originals["__eq__"](size, other)
         if not equal:
             check(size, other, sys._getframe(depth))
         return equal
 
-    def differs(size: Any, other: Any) -> bool:
+    def differs(size: Size, other: Size) -> bool:
         return not equals(size, other, depth=2)
 
-    def is_true(size: Any) -> bool:
+    def is_true(size: Size) -> bool:
         check(size, 0, sys._getframe(1))
         return True
 
-    def hashed(size: Any) -> int:
+    def hashed(size: Size) -> int:
         caller = sys._getframe(1)
         # `size in {1, 2}` compares nothing, since the hashes differ.
         if _is_users(caller) and dis.opname[caller.f_code.co_code[caller.f_lasti]] == "CONTAINS_OP":
@@ -80,7 +81,7 @@ def _is_users(frame: FrameType) -> bool:
     return package not in _TRUSTED and package not in sys.stdlib_module_names
 
 
-def _may_equal(size: Any, other: Any) -> bool:
+def _may_equal(size: Size, other: Size) -> bool:
     if not (jax.export.is_symbolic_dim(other) or isinstance(other, numbers.Integral)):
         return False
     try:

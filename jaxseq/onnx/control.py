@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Tensor
+from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor
 from jaxseq.onnx.lowering import Equation, lower, rule, trace
 from jaxseq.onnx.shapes import flip
 from jaxseq.ragged.segments import select_rows
@@ -18,20 +18,20 @@ _CONDITION = jax.core.ShapedArray((), np.bool_)
 
 @rule("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 @rule("checkpoint", "composite", "eval_jaxpr", "remat", "remat2")
-def _(graph: Graph, equation: Equation, *inputs: Tensor, **params: Any) -> Any:
+def _(graph: Graph, equation: Equation, *inputs: Tensor, **params: Any) -> Lowered:
     return lower(
         graph, next(params[x] for x in ("jaxpr", "call_jaxpr", "call") if x in params), inputs
     )
 
 
 @rule("call_hi_primitive")
-def _(graph: Graph, _: Equation, *inputs: Tensor, _prim: Any) -> Any:
+def _(graph: Graph, _: Equation, *inputs: Tensor, _prim: Any) -> Lowered:
     """Newer versions of JAX keep some functions whole, with their definition in `expand`."""
     return trace(graph, lambda *xs: _prim.expand(*jax.tree.unflatten(_prim.in_tree, xs)), inputs)
 
 
 @rule("platform_index")
-def _(graph: Graph, equation: Equation, platforms: Any) -> Any:
+def _(graph: Graph, equation: Equation, platforms: Any) -> Lowered:
     """Takes the CPU's branch, or else the default."""
     on_cpu = [index for index, names in enumerate(platforms) if names and "cpu" in names]
     if not on_cpu and None not in platforms:
@@ -48,7 +48,7 @@ def _(
     *operands: Tensor,
     branches: Any,
     branches_platforms: Any = None,
-) -> Any:
+) -> Lowered:
     if index.known:
         return lower(graph, branches[int(index.source)], operands)
 
@@ -78,7 +78,7 @@ def _(
     cond_nconsts: int,
     body_jaxpr: Any,
     body_nconsts: int,
-) -> Any:
+) -> Lowered:
     for_cond, for_body, start = _split(inputs, cond_nconsts, body_nconsts)
     if not start:
         return []
@@ -109,10 +109,10 @@ def _(
     equation: Equation,
     *inputs: Tensor,
     jaxpr: Any,
-    length: Any,
+    length: Size,
     reverse: bool,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> Lowered:
     results = [var.aval for var in equation.outvars]
     if not results:
         return []

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.kernels import check_dtype, result_dtypes, working_dtype
 
 OPSET = 21
-Shape = tuple[Any, ...]
+Size: TypeAlias = Any
+"""An integer or a symbolic dimension, for which JAX has no public type."""
+Shape: TypeAlias = tuple[Size, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +53,10 @@ class Tensor:
     @property
     def known(self) -> bool:
         return self.constant and is_static(self.shape)
+
+
+Lowered: TypeAlias = Tensor | ir.Value | np.ndarray | Sequence["Lowered"]
+"""What a rule returns for the result of its primitive, or for each of several."""
 
 
 def is_static(sizes: Any) -> bool:

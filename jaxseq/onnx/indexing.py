@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Tensor, element_type, is_static
+from jaxseq.onnx.graph import Graph, Lowered, Shape, Size, Tensor, element_type, is_static
 from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 
 _SCATTERS = {"scatter": None, "add": "add", "sub": "add", "mul": "mul", "min": "min", "max": "max"}
@@ -33,7 +34,7 @@ class _Rows(NamedTuple):
     """The axis of the gather's result, or of the updates, for each of `[*numbers, *whole]`."""
 
     @classmethod
-    def of(cls, shape: Any, indices: Any, sizes: Any, numbers: Any, clamp: bool) -> "_Rows":
+    def of(cls, shape: Shape, indices: Array, sizes: Shape, numbers: Any, clamp: bool) -> "_Rows":
         """`numbers` are the dimension numbers of a gather, or of a scatter in the same order."""
         window_axes, collapsed, mapped, batching, index_batching = numbers
         kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batching)]
@@ -62,7 +63,7 @@ class _Rows(NamedTuple):
         order += [window_axes[kept.index(axis)] for axis in (*windows, *whole)]
         return cls(rows, indexed, whole, order)
 
-    def flatten(self, x: Any, spare: Any) -> Any:
+    def flatten(self, x: Array, spare: Size) -> Array:
         """`x` as rows, with a last one of `spare` unless that is `None`."""
         token = [x.shape[axis] for axis in self.whole]
         count = math.prod(x.shape[axis] for axis in self.indexed)
@@ -70,7 +71,7 @@ class _Rows(NamedTuple):
         return x if spare is None else jnp.concatenate([x, jnp.full((1, *token), spare, x.dtype)])
 
 
-def _as_int32(indices: Any) -> Any:
+def _as_int32(indices: Array) -> Array:
     """An index that int32 cannot hold stays out of range, and does not wrap around."""
     if not np.can_cast(indices.dtype, np.int32):
         low = max(jnp.iinfo(indices.dtype).min, -1)
@@ -80,13 +81,13 @@ def _as_int32(indices: Any) -> Any:
 
 @jax_rule("gather")
 def _(
-    x: Any,
-    indices: Any,
+    x: Array,
+    indices: Array,
     dimension_numbers: Any,
-    slice_sizes: Any,
-    mode: Any,
+    slice_sizes: Shape,
+    mode: lax.GatherScatterMode,
     fill_value: Any,
-) -> Any:
+) -> Array:
     if mode == lax.GatherScatterMode.ONE_HOT:
         raise ExportError("jaxseq has no ONNX rule for the mode `one_hot`")
     fills = mode == lax.GatherScatterMode.FILL_OR_DROP
@@ -103,10 +104,10 @@ def _(
     equation: Equation,
     *inputs: Tensor,
     dimension_numbers: Any,
-    mode: Any,
+    mode: lax.GatherScatterMode,
     update_jaxpr: Any,
     update_consts: Any,
-) -> Any:
+) -> Lowered:
     name = equation.primitive.name.removeprefix("scatter")[1:] or "scatter"
     if name == "scatter" and update_jaxpr is not None:
         raise ExportError("ONNX cannot scatter with a function of your own")
@@ -116,7 +117,9 @@ def _(
     return trace(graph, lambda x, i, y: scatter(x, i, -y if name == "sub" else y), inputs)
 
 
-def _scatter(numbers: Any, clamp: bool, reduction: Any, x: Any, indices: Any, updates: Any) -> Any:
+def _scatter(
+    numbers: Any, clamp: bool, reduction: Any, x: Array, indices: Array, updates: Array
+) -> Array:
     window_axes, inserted, _, batching, _ = numbers
     window = (updates.shape[axis] for axis in window_axes)
     sizes = [1 if axis in (*inserted, *batching) else next(window) for axis in range(x.ndim)]
@@ -132,15 +135,15 @@ def _scatter(numbers: Any, clamp: bool, reduction: Any, x: Any, indices: Any, up
     return flat[:-1].reshape([x.shape[axis] for axis in axes]).transpose(np.argsort(axes))
 
 
-def _combine(x: Any, targets: Any, updates: Any, reduction: str) -> Any:
-    def scatter(x: Any, updates: Any, reduction: str) -> Any:
+def _combine(x: Array, targets: Array, updates: Array, reduction: str) -> Array:
+    def scatter(x: Array, updates: Array, reduction: str) -> Array:
         return node("ScatterElements", (x, targets, updates), x, axis=0, reduction=reduction)
 
     result = scatter(x, updates, reduction)
     if reduction not in ("max", "min") or not jnp.issubdtype(x.dtype, jnp.floating):
         return result
 
-    def restore_nans() -> Any:
+    def restore_nans() -> Array:
         """ONNX Runtime lets a later update overwrite NaN."""
         nans = scatter(*(jnp.isnan(y).astype(jnp.int32) for y in (x, updates)), "max")
         return jnp.where(nans > 0, jnp.nan, result)
@@ -151,6 +154,6 @@ def _combine(x: Any, targets: Any, updates: Any, reduction: str) -> Any:
     return lax.cond(suspect, restore_nans, lambda: result)
 
 
-def _int64(x: Any) -> Any:
+def _int64(x: Array) -> Array:
     """JAX goes on thinking of it as int32."""
     return node("Cast", [x], x, to=int(element_type(np.int64)))

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
+from jax.typing import DTypeLike
 
 from jaxseq.onnx.errors import ExportError
 
@@ -42,7 +43,7 @@ _PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "
 _SIGN_BLIND = ("CumSum", "MatMul", "Neg", "Where")
 
 
-def check_dtype(dtype: Any) -> None:
+def check_dtype(dtype: DTypeLike) -> None:
     if not isinstance(dtype, np.dtype):
         raise ExportError("ONNX has no random keys; export a model in eval mode")
     if dtype.name not in _ALL.split():

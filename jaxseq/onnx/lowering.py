@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Tensor, is_static
+from jaxseq.onnx.graph import Graph, Lowered, Tensor, is_static
 from jaxseq.onnx.kernels import check_dtype
 
 Equation: TypeAlias = core.JaxprEqn
@@ -164,5 +164,5 @@ _node_p.def_abstract_eval(lambda *_, kind, avals, attributes: avals)
 @rule("onnx_node")
 def _(
     graph: Graph, _: Equation, *inputs: Tensor, kind: str, avals: Any, attributes: _Attributes
-) -> Any:
+) -> Lowered:
     return list(graph.multi_op(kind, inputs, len(avals), **attributes.values))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Shape, Tensor, element_type, is_static
+from jaxseq.onnx.graph import Graph, Lowered, Shape, Size, Tensor, element_type, is_static
 from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 from jaxseq.onnx.reductions import identity
 
@@ -59,7 +59,7 @@ class _Window(NamedTuple):
     padding: tuple[Any, Any]
     input_dilation: int
     dilation: int
-    count: Any
+    count: Size
     """The number of places that it takes."""
 
     @property
@@ -74,7 +74,7 @@ class _Window(NamedTuple):
             gaps = [(0, 0, (self.input_dilation - 1) * (a == self.axis)) for a in range(x.ndim)]
             x = lax.pad(x, fill, gaps)
 
-        def block(size: Any) -> Array:
+        def block(size: Size) -> Array:
             return jnp.full(_replace(x.shape, self.axis, size), fill)
 
         low, high = (jax.core.max_dim(size, 0) for size in self.padding)
@@ -88,11 +88,11 @@ class _Window(NamedTuple):
         return _slice(padded, self.axis, index * self.dilation, self.count, self.stride)
 
 
-def _replace(shape: Shape, axis: int, size: Any) -> Shape:
+def _replace(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _slice(x: Array, axis: int, start: Any, count: Any, stride: int = 1) -> Array:
+def _slice(x: Array, axis: int, start: Size, count: Size, stride: int = 1) -> Array:
     """`lax.slice` would have to prove that symbolic bounds are in range."""
     bounds = (
         jnp.asarray(n, jnp.int32)[None] for n in (start, start + count * stride, axis, stride)
@@ -112,7 +112,7 @@ def _(
     padding: Sequence[tuple[Any, Any]],
     base_dilation: Sequence[int],
     window_dilation: Sequence[int],
-) -> Any:
+) -> Lowered:
     """Combines shifted slices, since ONNX Runtime's `MaxPool` loses NaN and minus infinity."""
     name, result = equation.primitive.name.removeprefix("reduce_window_"), equation.outvars[0].aval
     options = window_dimensions, window_strides, padding, base_dilation, window_dilation
@@ -148,7 +148,7 @@ def _(
     feature_group_count: int,
     batch_group_count: int,
     preferred_element_type: np.dtype | None,
-) -> Any:
+) -> Lowered:
     if batch_group_count != 1:
         raise ExportError("ONNX has no convolution with a `batch_group_count`")
     result, (x_axes, kernel_axes, result_axes) = equation.outvars[0].aval, dimension_numbers

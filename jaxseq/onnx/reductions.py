@@ -10,7 +10,7 @@ import onnx_ir as ir
 from jax import Array, lax
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Tensor, is_static
+from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor, is_static
 from jaxseq.onnx.kernels import working_dtype
 from jaxseq.onnx.lowering import Equation, rule, trace
 
@@ -41,7 +41,7 @@ def _summands(graph: Graph, x: Tensor, axes: Sequence[int]) -> ir.Value:
 
 
 @rule("reduce_sum")
-def _(graph: Graph, _: Equation, x: Tensor, axes: Sequence[int]) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, axes: Sequence[int]) -> Lowered:
     if x.floating:
         return graph.cast(_reduce(graph, "ReduceSum", _summands(graph, x, axes), axes), x.dtype)
     # ONNX Runtime's `ReduceSum` rounds large integers, and saturates where XLA wraps around.
@@ -54,7 +54,7 @@ def _(graph: Graph, _: Equation, x: Tensor, axes: Sequence[int]) -> Any:
 
 
 @rule("reduce_prod")
-def _(graph: Graph, _: Equation, x: Tensor, axes: Sequence[int]) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, axes: Sequence[int]) -> Lowered:
     def wrapping(x: Array) -> Array:
         for axis in sorted(axes, reverse=True):
             x, _ = _accumulate(lax.mul, identity("prod", x.dtype), x, axis)
@@ -64,7 +64,7 @@ def _(graph: Graph, _: Equation, x: Tensor, axes: Sequence[int]) -> Any:
 
 
 @rule("reduce_max", "reduce_min", "reduce_or", "reduce_and")
-def _(graph: Graph, equation: Equation, x: Tensor, axes: Sequence[int]) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, axes: Sequence[int]) -> Lowered:
     name = equation.primitive.name.removeprefix("reduce_")
     if name in ("and", "or") and x.dtype != bool:
         raise ExportError("only booleans can be reduced by `and` and `or`")
@@ -90,7 +90,7 @@ def _(graph: Graph, equation: Equation, x: Tensor, axes: Sequence[int]) -> Any:
 @rule("argmax", "argmin")
 def _(
     graph: Graph, equation: Equation, x: Tensor, axes: Sequence[int], index_dtype: np.dtype
-) -> Any:
+) -> Lowered:
     kind = "ArgMax" if equation.primitive.name == "argmax" else "ArgMin"
     found = graph.op(kind, x, axis=axes[0], keepdims=0)
     shape = equation.outvars[0].aval.shape
@@ -103,13 +103,13 @@ def _(
 
 
 @rule("cumsum")
-def _(graph: Graph, _: Equation, x: Tensor, axis: int, reverse: bool) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, axis: int, reverse: bool) -> Lowered:
     totals = graph.op("CumSum", _summands(graph, x, [axis]), np.int64(axis), reverse=int(reverse))
     return graph.cast(totals, x.dtype)
 
 
 @rule(*_RUNNING)
-def _(graph: Graph, equation: Equation, x: Tensor, axis: int, reverse: bool) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, axis: int, reverse: bool) -> Lowered:
     name = equation.primitive.name
     start = identity("min" if name == "cummin" else "max", x.dtype)
 
@@ -137,7 +137,7 @@ def _accumulate(
 
 
 @rule("top_k")
-def _(graph: Graph, _: Equation, x: Tensor, k: Any, axis: int) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, k: Any, axis: int) -> Lowered:
     key = graph.cast(x, working_dtype("TopK", x.dtype))
     if x.floating:  # Here, unlike in a sort, -0 is less than 0. It becomes the next float down.
         limits = np.finfo(working_dtype("TopK", x.dtype))
@@ -150,7 +150,7 @@ def _(graph: Graph, _: Equation, x: Tensor, k: Any, axis: int) -> Any:
 
 
 @rule("sort")
-def _(graph: Graph, _: Equation, *inputs: Tensor, dimension: int, num_keys: int) -> Any:
+def _(graph: Graph, _: Equation, *inputs: Tensor, dimension: int, num_keys: int) -> Lowered:
     for key in reversed(range(num_keys)):
         order = _order(graph, inputs[key], inputs[0].shape[dimension], dimension, largest=False)
         inputs = tuple(
@@ -159,6 +159,6 @@ def _(graph: Graph, _: Equation, *inputs: Tensor, dimension: int, num_keys: int)
     return inputs
 
 
-def _order(graph: Graph, key: Any, count: Any, axis: int, largest: bool) -> ir.Value:
+def _order(graph: Graph, key: Any, count: Size, axis: int, largest: bool) -> ir.Value:
     """Among equals, both JAX and ONNX put the earlier first."""
     return graph.multi_op("TopK", [key, [count]], 2, axis=axis, largest=int(largest))[1]

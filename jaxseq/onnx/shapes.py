@@ -1,47 +1,51 @@
 """Rules for primitives that rearrange, slice or create arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import max_dim
+from jax.typing import DTypeLike
 
-from jaxseq.onnx.graph import Graph, Tensor, is_static
+from jaxseq.onnx.graph import Graph, Lowered, Shape, Size, Tensor, is_static
 from jaxseq.onnx.lowering import Equation, jax_rule, rule
 
 
 @rule("copy", "copy_p", "device_put", "name", "optimization_barrier", "pvary")
 @rule("layout_constraint", "reshard", "sharding_constraint", "stage", "stop_gradient")
-def _(graph: Graph, equation: Equation, *inputs: Tensor, **_: Any) -> Any:
+def _(graph: Graph, equation: Equation, *inputs: Tensor, **_: object) -> Lowered:
     return inputs
 
 
 @rule("reshape")
-def _(graph: Graph, _: Equation, x: Tensor, new_sizes: Any, dimensions: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, new_sizes: Shape, dimensions: Any) -> Lowered:
     return graph.reshape(_transpose(graph, x, dimensions), new_sizes)
 
 
 @rule("squeeze")
-def _(graph: Graph, equation: Equation, x: Tensor, dimensions: Any) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, dimensions: Any) -> Lowered:
     return graph.reshape(x, equation.outvars[0].aval.shape)
 
 
 @rule("transpose")
-def _(graph: Graph, _: Equation, x: Tensor, permutation: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, permutation: Sequence[int]) -> Lowered:
     return _transpose(graph, x, permutation)
 
 
-def _transpose(graph: Graph, x: Tensor, axes: Any) -> Any:
+def _transpose(graph: Graph, x: Tensor, axes: Sequence[int]) -> Any:
     return graph.op("Transpose", x, perm=[int(axis) for axis in axes]) if axes else x
 
 
 @rule("broadcast_in_dim")
-def _(graph: Graph, equation: Equation, x: Tensor, shape: Any, broadcast_dimensions: Any) -> Any:
+def _(
+    graph: Graph, equation: Equation, x: Tensor, shape: Shape, broadcast_dimensions: Sequence[int]
+) -> Lowered:
     return _spread(graph, x, shape, broadcast_dimensions)
 
 
-def _spread(graph: Graph, x: Tensor, shape: Any, axes: Any) -> Tensor:
+def _spread(graph: Graph, x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
     held = dict(zip(axes, x.held, strict=True))
     added = [axis for axis in range(len(shape)) if axis not in held]
     if x.constant:
@@ -52,30 +56,30 @@ def _spread(graph: Graph, x: Tensor, shape: Any, axes: Any) -> Tensor:
 
 
 @rule("iota")
-def _(graph: Graph, _: Equation, dtype: Any, shape: Any, dimension: int) -> Any:
+def _(graph: Graph, _: Equation, dtype: DTypeLike, shape: Shape, dimension: int) -> Lowered:
     size = (shape[dimension],)
     steps = graph.op("Range", np.int64(0), graph.reshape(list(size), ()), np.int64(1))
     return _spread(graph, Tensor(graph.cast(steps, dtype), size, dtype, size), shape, [dimension])
 
 
 @rule("empty", "empty2")
-def _(graph: Graph, equation: Equation, **_: Any) -> Any:
+def _(graph: Graph, equation: Equation, **_: object) -> Lowered:
     aval = equation.outvars[0].aval
     return _spread(graph, Tensor(np.zeros((), aval.dtype), (), aval.dtype, ()), aval.shape, [])
 
 
 @rule("dim_as_value")
-def _(graph: Graph, equation: Equation, dim: Any) -> Any:
+def _(graph: Graph, equation: Equation, dim: Size) -> Lowered:
     return graph.cast(graph.reshape([dim], ()), equation.outvars[0].aval.dtype)
 
 
 @rule("concatenate")
-def _(graph: Graph, _: Equation, *inputs: Tensor, dimension: int) -> Any:
+def _(graph: Graph, _: Equation, *inputs: Tensor, dimension: int) -> Lowered:
     return graph.op("Concat", *inputs, axis=dimension)
 
 
 @rule("split")
-def _(graph: Graph, _: Equation, x: Tensor, sizes: Any, axis: int) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, sizes: Shape, axis: int) -> Lowered:
     return list(graph.multi_op("Split", [x, list(sizes)], len(sizes), axis=axis))
 
 
@@ -84,14 +88,14 @@ jax_rule("unstack")(lambda x, axis: [y.squeeze(axis) for y in jnp.split(x, x.sha
 
 
 @rule("tile")
-def _(graph: Graph, _: Equation, x: Tensor, reps: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, reps: Sequence[int]) -> Lowered:
     return graph.op("Tile", x, list(reps)) if x.ndim else x
 
 
 @rule("slice")
 def _(
-    graph: Graph, _: Equation, x: Tensor, start_indices: Any, limit_indices: Any, strides: Any
-) -> Any:
+    graph: Graph, _: Equation, x: Tensor, start_indices: Shape, limit_indices: Shape, strides: Any
+) -> Lowered:
     axes = list(range(x.ndim))
     steps = list(strides or [1] * x.ndim)
     return (
@@ -100,7 +104,7 @@ def _(
 
 
 @rule("rev")
-def _(graph: Graph, _: Equation, x: Tensor, dimensions: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, dimensions: Any) -> Lowered:
     return flip(graph, x, list(dimensions)) if dimensions else x
 
 
@@ -111,7 +115,7 @@ def flip(graph: Graph, x: Any, axes: list[int]) -> Any:
 
 
 @rule("pad")
-def _(graph: Graph, equation: Equation, x: Tensor, fill: Tensor, padding_config: Any) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor, fill: Tensor, padding_config: Any) -> Lowered:
     if x.ndim == 0:
         return x
     low, high, between = zip(*padding_config, strict=True)
@@ -131,7 +135,7 @@ def _(graph: Graph, equation: Equation, x: Tensor, fill: Tensor, padding_config:
 
 
 @rule("dynamic_slice")
-def _(graph: Graph, _: Equation, x: Tensor, *starts: Tensor, slice_sizes: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, *starts: Tensor, slice_sizes: Shape) -> Lowered:
     if x.ndim == 0:
         return x
     signed = (

@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend import core
 
 from jaxseq.core.backends import exporter
-from jaxseq.onnx.graph import Graph, Tensor
-from jaxseq.onnx.lowering import rule
+from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor
+from jaxseq.onnx.lowering import Equation, rule
 
 
 class OnnxExporter:
@@ -36,7 +36,7 @@ def longest(lengths: jax.Array) -> Any:
     return size_of(lengths.max(initial=1))
 
 
-def resize(x: jax.Array, rows: Any) -> jax.Array:
+def resize(x: jax.Array, rows: Size) -> jax.Array:
     """Cuts rows off the end, or adds rows of zeros."""
     return _resize_p.bind(x, rows=rows)
 
@@ -48,7 +48,7 @@ _size_p.def_abstract_eval(lambda value, variable: value)
 
 
 @rule("onnx_resize")
-def _(graph: Graph, _: Any, x: Tensor, rows: Any) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor, rows: Size) -> Lowered:
     missing = graph.op("Max", [rows - x.shape[0]], [0])
     return graph.op(
         "Pad",
@@ -60,6 +60,6 @@ def _(graph: Graph, _: Any, x: Tensor, rows: Any) -> Any:
 
 
 @rule("onnx_size")
-def _(graph: Graph, _: Any, value: Tensor, variable: str) -> Any:
+def _(graph: Graph, _: Equation, value: Tensor, variable: str) -> Lowered:
     graph.dimensions[variable] = graph.reshape(graph.cast(value, np.int64), (1,))
     return value

@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxseq.onnx.arithmetic import elementwise
-from jaxseq.onnx.graph import Graph, Tensor
+from jaxseq.onnx.graph import Graph, Lowered, Tensor
 from jaxseq.onnx.lowering import Equation, node, rule, trace
 
 Formula = Callable[[Array], Array]
@@ -40,12 +39,12 @@ _FORMULAS: dict[str, Formula] = {
 
 
 @rule(*_FORMULAS)
-def _(graph: Graph, equation: Equation, x: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor) -> Lowered:
     return _apply(graph, _FORMULAS[equation.primitive.name], x)
 
 
 @rule("log2")
-def _(graph: Graph, _: Equation, x: Tensor) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor) -> Lowered:
     """A power of two must give a whole number, since the result is often rounded down."""
 
     def log2(x: Array) -> Array:
@@ -56,14 +55,14 @@ def _(graph: Graph, _: Equation, x: Tensor) -> Any:
 
 
 @rule("logistic")
-def _(graph: Graph, equation: Equation, x: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor) -> Lowered:
     """ONNX Runtime's `Sigmoid` is fast, but 0 below -18, where a logarithm would be infinite."""
     exact = _apply(graph, lambda x: node("Reciprocal", [1 + jnp.exp(-x)], x), x)
     return dataclasses.replace(exact, as_gate=elementwise(graph, equation, "Sigmoid", x))
 
 
 @rule("erf")
-def _(graph: Graph, equation: Equation, x: Tensor) -> Any:
+def _(graph: Graph, equation: Equation, x: Tensor) -> Lowered:
     def in_float64(x: Array) -> Array:
         series = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
         small = x * (2 / math.sqrt(math.pi)) * _polynomial(series, x * x)
@@ -75,7 +74,7 @@ def _(graph: Graph, equation: Equation, x: Tensor) -> Any:
 
 
 @rule("erfc")
-def _(graph: Graph, _: Equation, x: Tensor) -> Any:
+def _(graph: Graph, _: Equation, x: Tensor) -> Lowered:
     exact = _apply(graph, _erfc, x)
     if x.dtype == np.float64:
         return exact

@@ -1,4 +1,4 @@
-"""The door of every layer: each input form becomes flat rows, and is restored on the way out.
+"""Each input form becomes flat rows on its way into a layer, and is restored on the way out.
 
 `as_form` runs on the host, where concrete lengths can still raise. A form is a pytree, so the
 conversions run inside the layer's own `jit`.
@@ -6,10 +6,11 @@ conversions run inside the layer's own `jit`.
 
 import abc
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxseq.core.backends import exporter
@@ -29,11 +30,14 @@ from jaxseq.ragged.array import Ragged, innermost_of, segments_of
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison
 
-Sequences: TypeAlias = Any
-"""A `Ragged`, a `PackedSequence`, or a padded array."""
+Sequences: TypeAlias = Ragged | PackedSequence | Array | np.ndarray
+"""A batch in any form. An array is padded."""
+
+SameForm = TypeVar("SameForm", bound=Sequences)
+"""The form of an input, which a result then has too."""
 
 
-class Form(abc.ABC):
+class Form(abc.ABC, Generic[SameForm]):
     """A batch as the caller gave it."""
 
     @property
@@ -72,7 +76,7 @@ class Form(abc.ABC):
     def open(self) -> tuple[Array, Segments]:
         """Returns the tokens `[rows, ...]` and where they lie. Spare rows may hold anything."""
 
-    def close(self, values: Array, segments: Segments, valid: Any = True) -> Sequences:
+    def close(self, values: Array, segments: Segments, valid: Any = True) -> SameForm:
         """Returns `values`, whose spare rows are zero, in this form.
 
         The result is NaN if the lengths were bad, or if anything else was not `valid`.
@@ -80,12 +84,12 @@ class Form(abc.ABC):
         return self._restore(values, segments, segments.valid & valid)
 
     @abc.abstractmethod
-    def _restore(self, values: Array, segments: Segments, valid: Array) -> Sequences: ...
+    def _restore(self, values: Array, segments: Segments, valid: Array) -> SameForm: ...
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class RaggedForm(Form):
+class RaggedForm(Form[Ragged]):
     x: Ragged
 
     @property
@@ -107,7 +111,7 @@ class RaggedForm(Form):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class PackedForm(Form):
+class PackedForm(Form[PackedSequence]):
     x: PackedSequence
 
     @property
@@ -127,7 +131,7 @@ class PackedForm(Form):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class PaddedForm(Form):
+class PaddedForm(Form[Array]):
     x: Array
     given_lengths: Array | None
     batch_first: bool = dataclasses.field(metadata={"static": True})

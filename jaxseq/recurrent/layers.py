@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.dropout import Noise
-from jaxseq.ragged.forms import Sequences, as_form
+from jaxseq.ragged.forms import SameForm, as_form
 from jaxseq.recurrent.cells import Activation, CellParams, GRUParams, LSTMParams, RNNParams
 from jaxseq.recurrent.inputs import State
 from jaxseq.recurrent.stack import Layers, run_stack
@@ -111,7 +111,7 @@ def init_gru(
 
 def apply_recurrent(
     params: RecurrentParams,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     initial_state: State | None = None,
@@ -120,7 +120,7 @@ def apply_recurrent(
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> tuple[Sequences, State]:
+) -> tuple[SameForm, State]:
     """Runs a stack from `init_rnn`, `init_lstm` or `init_gru`.
 
     Args:
@@ -159,7 +159,7 @@ def apply_recurrent(
 def apply_cells(
     caller: str,
     layers: Layers,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None,
     *,
     initial_state: State | None,
@@ -168,7 +168,7 @@ def apply_cells(
     dropout_key: Array | None,
     dtype: DTypeLike | None,
     implementation: Implementation,
-) -> tuple[Sequences, State]:
+) -> tuple[SameForm, State]:
     """`apply_recurrent` for the modules, whose cells may be of any kinds and sizes."""
     cells = [cell for layer in layers for cell in layer]
     if not cells or any(len(layer) not in (1, 2) for layer in layers):

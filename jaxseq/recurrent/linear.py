@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxseq.core.backends import Implementation, Operation
 from jaxseq.core.checks import Axes, Lengths
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype, cast
 from jaxseq.ragged.array import Ragged
-from jaxseq.ragged.forms import PaddedForm, Sequences
+from jaxseq.ragged.forms import PaddedForm, SameForm, Sequences
 from jaxseq.ragged.packed import PackedSequence
 from jaxseq.ragged.segments import Segments, arange, merge_axes, poison
 from jaxseq.recurrent.backends.accelerator import AcceleratorLinearScan
@@ -31,14 +31,14 @@ LINEAR_SCAN: Operation[LinearScan, LinearResults] = Operation(
 
 def linear_scan(
     a: Sequences | ArrayLike,
-    b: Sequences,
+    b: SameForm,
     initial_state: Array | None = None,
     *,
     lengths: Lengths | None = None,
     reverse: bool = False,
     batch_first: bool = True,
     implementation: Implementation = "auto",
-) -> tuple[Sequences, Array]:
+) -> tuple[SameForm, Array]:
     """Computes `h[t] = a[t] * h[t - 1] + b[t]` along every sequence, element by element.
 
     Args:
@@ -104,7 +104,7 @@ def _linear_scan(
     state: Array | None,
     reverse: bool,
     implementation: Implementation,
-) -> tuple[Sequences, Array]:
+) -> tuple[PyTree, Array]:
     form = batches.forms[0]
     (b, *others), segments = _open_padded(batches) if type(form) is PaddedForm else batches.open()
     token = b.shape[1:]

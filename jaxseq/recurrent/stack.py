@@ -14,7 +14,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import cast, cast_like, compute_dtype, index_tree, stack_trees
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm
 from jaxseq.ragged.segments import arange, poison
 from jaxseq.recurrent.cells import CellParams
 from jaxseq.recurrent.custom import CustomCell, TracedCell, safe_implementation
@@ -29,12 +29,12 @@ Layers: TypeAlias = Sequence[Sequence[CellParams | CustomCell]]
 def run_stack(
     caller: str,
     layers: Layers,
-    form: Form,
+    form: Form[SameForm],
     state: State | None,
     noise: Noise,
     dtype: DTypeLike | None,
     implementation: Implementation,
-) -> tuple[Sequences, State]:
+) -> tuple[SameForm, State]:
     """Returns the last layer's outputs, and the final states of all cells.
 
     States that are alike are stacked along a first axis. Otherwise they make a list.

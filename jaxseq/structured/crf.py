@@ -13,7 +13,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import known
 from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
 from jaxseq.ragged.array import unchecked
-from jaxseq.ragged.forms import Form, Sequences, as_form, check_alike, check_tokens
+from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form, check_alike, check_tokens
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, peek_rows, poison, select_rows, take_rows
 from jaxseq.recurrent.scan import Cell, scan_sequences
@@ -71,12 +71,12 @@ def crf_log_likelihood(
 
 def crf_decode(
     params: CRFParams,
-    emissions: Sequences,
+    emissions: SameForm,
     lengths: Lengths | None = None,
     *,
     batch_first: bool = True,
     implementation: Implementation = "auto",
-) -> tuple[Sequences, Float[Array, " batch"]]:
+) -> tuple[SameForm, Float[Array, " batch"]]:
     """Finds the best tags by Viterbi's algorithm, in the form of `emissions` `[..., num_tags]`.
 
     Also returns each best path's score `[batch]`, which is not normalised. A sequence whose paths
@@ -174,8 +174,8 @@ def _log_likelihood(
 
 @compiled("implementation")
 def _decode(
-    params: CRFParams, form: Form, implementation: Implementation
-) -> tuple[Sequences, Array]:
+    params: CRFParams, form: Form[SameForm], implementation: Implementation
+) -> tuple[SameForm, Array]:
     transitions, scores, segments = _open(params, form)
     moves, emitted = jax.lax.stop_gradient((transitions, scores))
     reached = _sweep(_best_paths, moves, emitted, segments, implementation)

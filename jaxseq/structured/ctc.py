@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float
 from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes, invalidate, require
 from jaxseq.core.compiling import compiled
 from jaxseq.ragged.array import Ragged, unchecked
-from jaxseq.ragged.forms import Form, Sequences, as_form, check_tokens
+from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form, check_tokens
 from jaxseq.ragged.rearrange import keep_tokens
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, select_rows
@@ -62,14 +62,14 @@ def ctc_loss(
 
 
 def ctc_align(
-    logits: Sequences,
+    logits: SameForm,
     labels: Sequences,
     *,
     lengths: Lengths | None = None,
     label_lengths: Lengths | None = None,
     blank_id: int = 0,
     batch_first: bool = True,
-) -> tuple[Sequences, Float[Array, " batch"]]:
+) -> tuple[SameForm, Float[Array, " batch"]]:
     """Finds the likeliest path that gives `labels`. The arguments are those of `ctc_loss`.
 
     Returns:
@@ -166,7 +166,9 @@ def _loss(frames: Form, gold: Form, valid: Array, blank_id: int) -> Array:
 
 
 @compiled("blank_id")
-def _align(frames: Form, gold: Form, valid: Array, blank_id: int) -> tuple[Sequences, Array]:
+def _align(
+    frames: Form[SameForm], gold: Form, valid: Array, blank_id: int
+) -> tuple[SameForm, Array]:
     (logits, segments), (labels, spans) = frames.open(), gold.open()
     log_probs = LogSoftmax.of(select_rows(segments.live, logits))
     classes, possible = best_path(Lattice.of(segments, labels, spans, blank_id), log_probs)

@@ -8,7 +8,7 @@ import jax
 from jaxseq.attention.masks import ScoreMod, Window
 from jaxseq.attention.methods import Methods, RandomStreams
 from jaxseq.core.checks import Lengths
-from jaxseq.ragged.forms import Sequences
+from jaxseq.ragged.forms import SameForm, Sequences
 from jaxseq.transformer import stacks, stepping
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 from jaxseq.transformer.stepping import TransformerCache
@@ -22,12 +22,12 @@ class _Stepping(Methods[Parts]):
     def step(
         self,
         cache: TransformerCache,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         window: Window = None,
         score_mod: ScoreMod | None = None,
-    ) -> tuple[TransformerCache, Sequences]:
+    ) -> tuple[TransformerCache, SameForm]:
         """Continues each sequence causally, without dropout. See `step_transformer`."""
         parts = self._parts_for([x])
         return self._run(stepping.step_transformer, locals(), parts, cache, x, lengths)
@@ -39,7 +39,7 @@ class _Stepping(Methods[Parts]):
 class EncoderMethods(_Stepping[Any]):
     def __call__(
         self,
-        x: Sequences,
+        x: SameForm,
         lengths: Lengths | None = None,
         *,
         is_causal: bool | None = None,
@@ -49,7 +49,7 @@ class EncoderMethods(_Stepping[Any]):
         score_mod: ScoreMod | None = None,
         deterministic: bool | None = None,
         rngs: RandomStreams | None = None,
-    ) -> Sequences:
+    ) -> SameForm:
         """Returns outputs in the form of `x`. See `apply_encoder`."""
         is_causal = self._causal(is_causal, False)
         parts = self._parts_for([x], deterministic, rngs, _seen(locals()))
@@ -63,7 +63,7 @@ class EncoderMethods(_Stepping[Any]):
 class DecoderMethods(_Stepping[Any]):
     def __call__(
         self,
-        x: Sequences,
+        x: SameForm,
         memory: Sequences,
         *,
         lengths: Lengths | None = None,
@@ -77,7 +77,7 @@ class DecoderMethods(_Stepping[Any]):
         memory_bias: jax.Array | None = None,
         deterministic: bool | None = None,
         rngs: RandomStreams | None = None,
-    ) -> Sequences:
+    ) -> SameForm:
         """Returns outputs in the form of `x`, causally by default. See `apply_decoder`."""
         is_causal = self._causal(is_causal, True)
         parts = self._parts_for([x], deterministic, rngs, _seen(locals()))
@@ -95,7 +95,7 @@ class TransformerMethods(_Stepping[TransformerParams]):
     def __call__(
         self,
         src: Sequences,
-        tgt: Sequences,
+        tgt: SameForm,
         *,
         src_lengths: Lengths | None = None,
         tgt_lengths: Lengths | None = None,
@@ -107,7 +107,7 @@ class TransformerMethods(_Stepping[TransformerParams]):
         tgt_score_mod: ScoreMod | None = None,
         deterministic: bool | None = None,
         rngs: RandomStreams | None = None,
-    ) -> Sequences:
+    ) -> SameForm:
         """Returns outputs in the form of `tgt`, causally by default. See `apply_transformer`."""
         is_causal = self._causal(is_causal, True)
         encoding = {"mask": src_mask, "score_mod": src_score_mod}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxseq.attention.masks import Masking, ScoreMod, Window, as_masking
 from jaxseq.attention.projections import AttentionParams
@@ -13,7 +13,7 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import Swapped, compiled_unless_swapped, parts_dtype, prepare
-from jaxseq.ragged.forms import Form, Sequences, as_form
+from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form
 from jaxseq.ragged.segments import Segments
 from jaxseq.transformer.layers import Context, run_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
@@ -21,7 +21,7 @@ from jaxseq.transformer.params import LayerParams, StackParams, TransformerParam
 
 def apply_encoder(
     params: StackParams | LayerParams,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     is_causal: bool = False,
@@ -34,7 +34,7 @@ def apply_encoder(
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> Sequences:
+) -> SameForm:
     """Runs weights from `init_encoder` or `init_encoder_layer`.
 
     Args:
@@ -70,7 +70,7 @@ def apply_encoder(
 
 def apply_decoder(
     params: StackParams | LayerParams,
-    x: Sequences,
+    x: SameForm,
     memory: Sequences,
     *,
     lengths: Lengths | None = None,
@@ -87,7 +87,7 @@ def apply_decoder(
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> Sequences:
+) -> SameForm:
     """Runs weights from `init_decoder` or `init_decoder_layer`. It is causal by default.
 
     `x` and `memory` are each a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with
@@ -108,7 +108,7 @@ def apply_decoder(
 def apply_transformer(
     params: TransformerParams,
     src: Sequences,
-    tgt: Sequences,
+    tgt: SameForm,
     *,
     src_lengths: Lengths | None = None,
     tgt_lengths: Lengths | None = None,
@@ -123,7 +123,7 @@ def apply_transformer(
     dropout_key: Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> Sequences:
+) -> SameForm:
     """Encodes `src` and decodes `tgt` against it, causally by default.
 
     Each is a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with perhaps lengths
@@ -187,7 +187,7 @@ def _run(
     noise: Noise,
     dtype: DTypeLike | None,
     implementation: Implementation,
-) -> Sequences:
+) -> PyTree:
     sides = [side for side in (target, source) if side]
     common: jnp.dtype = parts_dtype(dtype, [x.stack for x in sides], *(x.form.dtype for x in sides))
 

@@ -15,7 +15,7 @@ from jaxseq.core.checks import Lengths, check_type
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import Swapped, compiled_unless_swapped, parts_dtype, prepare
-from jaxseq.ragged.forms import Form, Sequences
+from jaxseq.ragged.forms import Form, SameForm, Sequences
 from jaxseq.transformer.layers import Context, LayerCache, project_memory, run_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 from jaxseq.transformer.stacks import apply_encoder, as_stack, as_tokens
@@ -87,7 +87,7 @@ def init_transformer_cache(
 def step_transformer(
     params: TransformerParams | StackParams | LayerParams,
     cache: TransformerCache,
-    x: Sequences,
+    x: SameForm,
     lengths: Lengths | None = None,
     *,
     window: Window = None,
@@ -95,7 +95,7 @@ def step_transformer(
     batch_first: bool = True,
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
-) -> tuple[TransformerCache, Sequences]:
+) -> tuple[TransformerCache, SameForm]:
     """Continues a decoder or a causal encoder by any number of tokens of each sequence.
 
     `x` is a `Ragged`, a `PackedSequence`, or `[batch, time, features]` with perhaps `lengths`.
@@ -168,12 +168,12 @@ def _project_memories(
 def _step(
     stack: StackParams,
     cache: TransformerCache,
-    form: Form,
+    form: Form[SameForm],
     masking: Masking,
     memory_masking: Masking,
     dtype: DTypeLike | None,
     implementation: Implementation,
-) -> tuple[TransformerCache, Sequences]:
+) -> tuple[TransformerCache, SameForm]:
     x, segments = form.open()
     dtype = parts_dtype(dtype, stack, x.dtype)
     context = Context("step_transformer", segments, dtype, implementation, masking, memory_masking)

@@ -1,7 +1,5 @@
 """Attention as `MatMul` and `Softmax`, padded to the longest sequence of each batch."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -9,8 +7,8 @@ from jaxseq.attention.dense import dense_attention
 from jaxseq.attention.kernel import ATTENTION
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.backends import Backend
-from jaxseq.onnx.graph import Graph, Tensor
-from jaxseq.onnx.lowering import rule
+from jaxseq.onnx.graph import Graph, Lowered, Tensor
+from jaxseq.onnx.lowering import Equation, rule
 from jaxseq.onnx.sizes import longest
 from jaxseq.ragged.segments import Segments, arange, merge_axes, take_rows
 
@@ -28,7 +26,7 @@ ATTENTION.backends["onnx"] = OnnxAttention()
 
 
 @rule("jit:jaxseq_softmax")
-def _(graph: Graph, _: Any, logits: Tensor, **__: Any) -> Any:
+def _(graph: Graph, _: Equation, logits: Tensor, **__: object) -> Lowered:
     """`Softmax` alone would give NaN for a query that sees no key."""
     hidden = graph.op("Equal", logits, np.array(-np.inf, logits.dtype))
     weights = graph.op("Softmax", logits, axis=-1)

@@ -1,13 +1,11 @@
 """CTC's powers of two, without the bits of floats, which ONNX cannot read."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
-from jaxseq.onnx.graph import Graph, Tensor
-from jaxseq.onnx.lowering import rule, trace
+from jaxseq.onnx.graph import Graph, Lowered, Tensor
+from jaxseq.onnx.lowering import Equation, rule, trace
 
 
 @rule("jit:jaxseq_power_of_two")
-def _(graph: Graph, _: Any, exponent: Tensor, **__: Any) -> Any:
+def _(graph: Graph, _: Equation, exponent: Tensor, **__: object) -> Lowered:
     return trace(graph, jnp.exp2, [exponent])

@@ -1,11 +1,11 @@
 """A layer norm as one native node."""
 
-from typing import Any
-
-from jaxseq.onnx.graph import Graph, Tensor
-from jaxseq.onnx.lowering import rule
+from jaxseq.onnx.graph import Graph, Lowered, Tensor
+from jaxseq.onnx.lowering import Equation, rule
 
 
 @rule("jit:jaxseq_normalize")
-def _(graph: Graph, _: Any, x: Tensor, scale: Tensor, epsilon: Tensor, **__: Any) -> Any:
+def _(
+    graph: Graph, _: Equation, x: Tensor, scale: Tensor, epsilon: Tensor, **__: object
+) -> Lowered:
     return graph.op("LayerNormalization", x, scale, epsilon=float(epsilon.source))

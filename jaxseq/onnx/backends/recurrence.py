@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from jaxseq.core.backends import Backend
 from jaxseq.core.numerics import index_tree, stack_trees
@@ -64,7 +65,7 @@ def _is_native(cell: Any) -> bool:
     return plain and cell.input_kernel.dtype == jnp.float32
 
 
-def _native(cells: Any, reverse: Any, x: Any, lengths: Any, initial: Any) -> tuple[Any, Any]:
+def _native(cells: Any, reverse: Any, x: Array, lengths: Array, initial: Any) -> tuple[Any, Any]:
     """Returns outputs `[time, directions, batch, hidden]`, and final states without the time."""
     kind, order = _NATIVE[type(cells[0])]
     hidden = cells[0].hidden_features
@@ -97,7 +98,7 @@ def _native(cells: Any, reverse: Any, x: Any, lengths: Any, initial: Any) -> tup
     return node(kind, inputs, (outputs, state), **attributes)
 
 
-def _stepwise(cells: Any, reverse: Any, x: Any, lengths: Any, initial: Any) -> tuple[Any, Any]:
+def _stepwise(cells: Any, reverse: Any, x: Array, lengths: Array, initial: Any) -> tuple[Any, Any]:
     """Like `_native`, for any cell, as a loop over time."""
 
     def step(cell: Any, state: Any, inputs: Any) -> tuple[Any, Any]:
