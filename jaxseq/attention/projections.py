@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -184,5 +183,5 @@ def init_attention(
     options = options_for(attention_layout, given)
     layout = attention_layout("init_attention", in_features, num_heads, **options)
     keys = dict(zip(PROJECTIONS, jax.random.split(key, 4), strict=True))
-    draw = partial(Linear.draw, **options_for(Linear.draw, given))
-    return layout.assemble(lambda name, shape: draw(keys[name], shape), Noise())
+    drawing = options_for(Linear.draw, given)
+    return layout.assemble(lambda name, shape: Linear.draw(keys[name], shape, **drawing), Noise())

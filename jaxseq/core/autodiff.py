@@ -131,7 +131,10 @@ class _Vjp(NamedTuple):
         return _vjp(self.of, *inputs), None
 
     def backward(self, inputs: Any, outputs: Any, saved: Any, cotangents: Any) -> Any:
-        return _hessian_product(self.of, *inputs, cotangents), _jvp(self.of, inputs[0], cotangents)
+        point, pulled = inputs
+        return _hessian_product(self.of, point, pulled, cotangents), _jvp(
+            self.of, point, cotangents
+        )
 
 
 def _is_float(leaf: Any) -> bool:

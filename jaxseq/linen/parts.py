@@ -68,8 +68,8 @@ class Composite(linen.Module, kw_only=True):
     ) -> Any:
         if rngs is not None:
             raise TypeError(f"{type(self).__name__}: give `rngs` to `init` or `apply`.")
-        features = width(inputs[0]) if inputs else self._stored_width()
-        others = [None if x is None else width(x) for x in inputs[1:]]
+        first, *others = [None if x is None else width(x) for x in inputs or [None]]
+        features = self._stored_width() if first is None else first
         deterministic = self.deterministic if deterministic is None else deterministic
         return self._parts(Call(features, others, deterministic, options))
 

@@ -165,8 +165,11 @@ class LSTM(_Stack):
 
     @linen.nowrap
     def _built_in_cell(self) -> LSTMCell:
-        options = self._cell_options() | {"projection_features": self.projection_features}
-        return LSTMCell(self.hidden_features, **options)
+        return LSTMCell(
+            self.hidden_features,
+            projection_features=self.projection_features,
+            **self._cell_options(),
+        )
 
 
 class GRU(_Stack):

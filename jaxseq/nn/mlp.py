@@ -39,7 +39,10 @@ class MLP(Composite[MLPParams], Dropping):
     ) -> None:
         given = locals()
         layout = mlp_layout(type(self).__name__, in_features, **options_for(mlp_layout, given))
-        linear = partial(make_linear, **options_for(make_linear, given))
+
+        def linear(shape: tuple[int, int]) -> nnx.Linear:
+            return make_linear(shape, **options_for(make_linear, given))
+
         self.layout = nnx.static(layout)
         self.up, self.down = linear(layout.shape), linear(layout.shape[::-1])
         self.gate = nnx.data(linear(layout.shape) if gated_mlp else None)

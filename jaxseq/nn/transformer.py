@@ -222,6 +222,8 @@ class TransformerDecoder(_Stack, DecoderMethods):
 class Transformer(Composite[TransformerParams], TransformerMethods):
     """An `encoder` and a `decoder` over tokens `[in_features]`. See `init_transformer`."""
 
+    in_features: int
+
     def __init__(
         self,
         in_features: int,
@@ -255,7 +257,7 @@ class Transformer(Composite[TransformerParams], TransformerMethods):
     ) -> None:
         given = locals()
         sizes, options = (in_features, num_heads), options_for(_Stack.__init__, given)
-        encoding = options | {"is_causal": None}
+        encoding: dict[str, Any] = options | {"is_causal": None}
         self.encoder = TransformerEncoder(*sizes, num_layers=num_encoder_layers, **encoding)
         self.decoder = TransformerDecoder(*sizes, num_layers=num_decoder_layers, **options)
         _keep_settings(self, given)

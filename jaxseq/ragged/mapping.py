@@ -52,7 +52,9 @@ def map_rows(
             originals = {id(node.value): x for node, x in zip(traced[2], rows, strict=True)}
             xs = [originals.get(id(x), x) for x in xs]
             tokens = chunks.Tokens(program, weights, xs, jnp.asarray(total))
-            return jax.tree.structure(results).unflatten(_in_chunks(tokens, implementation))
+            return jax.tree.unflatten(
+                jax.tree.structure(results), _in_chunks(tokens, implementation)
+            )
     return _clear(results, total, capacity)
 
 
@@ -124,12 +126,12 @@ def _may_try_fewer_rows(fn: Callable[..., Any], capacity: int) -> bool:
 
 
 @compiled("size")
-def _fill(rows: Sequence[Array], total: Array, size: int) -> list[Array]:
+def _fill(rows: Sequence[Array], total: Array | int, size: int) -> list[Array]:
     return chunks.fill_spare_rows(arange(size) < total, [x[:size] for x in rows])
 
 
 @compiled("size")
-def _clear(results: T, total: Array, size: int) -> T:
+def _clear(results: T, total: Array | int, size: int) -> T:
     def extend(y: Array) -> Array:
         y = chunks.clear_spare_rows(arange(y.shape[0]) < total, y)
         missing = size - y.shape[0]

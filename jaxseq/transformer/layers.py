@@ -155,16 +155,17 @@ class _Layer:
             attended = _call_on_sequences(attention, projected[0], context, crosses)
         else:
             keys = segments if memory is None else memory.spans
-            projected += () if memory is None else (memory.keys, memory.values)
+            query, key, value = projected + (() if memory is None else (memory.keys, memory.values))
             masking = context.memory_masking if crosses else context.masking
+            assert masking is not None
             noise = self._noise(attention.dropout, f"{name} weights")
             cache, attended = attend_with_cache(
-                projected, segments, keys, masking, noise, cache, context.implementation
+                (query, key, value), segments, keys, masking, noise, cache, context.implementation
             )
 
         def finish(x: Array, attended: Array) -> Array:
-            swapped = isinstance(attention, Swapped)
-            return self._add(norm, x, attended if swapped else attention.merge(attended), name)
+            update = attended if isinstance(attention, Swapped) else attention.merge(attended)
+            return self._add(norm, x, update, name)
 
         return cache, _Stream((stream.rows[0] if kept is None else kept, attended), finish)
 

@@ -1,7 +1,7 @@
 """Encoders and decoders a few tokens at a time, with a cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -135,7 +135,7 @@ def _attentions(caller: str, stack: StackParams, name: str) -> list[AttentionPar
                 f"{caller}: `{part.name}` has been replaced by a module that has no place in the "
                 "cache. Replace its projections, norms or MLP instead."
             )
-    return found
+    return cast(list[AttentionParams], found)
 
 
 def _empty_cache(

@@ -50,7 +50,7 @@ def _run(
 
 def _pull(program: Program, live: Array, inputs: Any, saved: Any, cotangents: Any) -> Any:
     """The cotangents of the weights and rows in `inputs`."""
-    return pull_back(lambda *both: _run(program, live, *both, saved)[0], inputs, cotangents)
+    return pull_back(lambda w, xs: _run(program, live, w, xs, saved)[0], inputs, cotangents)
 
 
 def _live(tokens: Tokens) -> Array:
@@ -73,9 +73,8 @@ class Accelerator(Kernel[Tokens, list[Array]]):
 
     def backward(self, inputs: Tokens, outputs: Any, saved: Any, cotangents: Any) -> Any:
         program, weights, xs, _ = inputs
-        return Tokens(
-            program, *_pull(program, _live(inputs), (weights, xs), saved, cotangents), None
-        )
+        d_weights, d_xs = _pull(program, _live(inputs), (weights, xs), saved, cotangents)
+        return floats(inputs)._replace(weights=d_weights, xs=d_xs)
 
 
 class Cpu(Kernel[Tokens, list[Array]]):
@@ -115,7 +114,7 @@ class Cpu(Kernel[Tokens, list[Array]]):
         sums = zeros_like(floats(weights), accumulation_dtype)
         carry = sums, after(cotangents, zeros_like(floats(xs)))
         sums, d_xs = repeat(chunks.count, run_chunk, carry, reverse=True)
-        return Tokens(program, cast_like(sums, floats(weights)), d_xs, None)
+        return floats(inputs)._replace(weights=cast_like(sums, floats(weights)), xs=d_xs)
 
 
 TOKEN_WISE = Operation("map", {"reference": Reference(), "narrow": Cpu(), "wide": Accelerator()})

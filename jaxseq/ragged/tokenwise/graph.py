@@ -140,16 +140,17 @@ class Graph:
 
     def _is_numbered(self, node: Node, rows: Rows) -> bool:
         """Whether `node` differs from row to row, and only through an `arange`."""
-        pending, seen, found = [(node, rows)], set(), set()
+        pending, found = [(node, rows)], set()
+        seen: set[tuple[Node, Rows]] = set()
         while pending:
             node, rows = pending.pop()
             step = node.step
-            route = step and self.route_to(step, rows)
+            route = None if step is None else self.route_to(step, rows)
             if step is None or route is None:
                 found.add(step is not None and step.primitive.name == "iota")
                 continue
-            fresh = {(x, at) for x, at in zip(step.inputs, route.inputs, strict=True) if at} - seen
-            pending += fresh
+            fresh = {(x, at) for x, at in zip(step.inputs, route.inputs, strict=True) if at}
+            pending += fresh - seen
             seen |= fresh
         return found == {True}
 

@@ -66,7 +66,8 @@ class Program:
 
         Given those of an earlier run as `saved`, it only differentiates them.
         """
-        values, products, earlier = list(arguments), [], iter(saved or ())
+        values, earlier = list(arguments), iter(saved or ())
+        products: list[jax.Array] = []
         sharded = varying_axes(arguments)
 
         def read(index: int | _Scalar) -> jax.Array:
@@ -110,7 +111,7 @@ def compile_graph(
 
     @functools.cache
     def can_be_rebuilt(node: Node, rows: Rows | None) -> bool:
-        route = node.step and rows and graph.route_to(node.step, rows)
+        route = graph.route_to(node.step, rows) if node.step and rows else None
         if node.step is None or (rows and not route):
             return False
         return all(is_on_hand(*use) or can_be_rebuilt(*use) for use in _uses(node.step, route))
@@ -305,7 +306,7 @@ class _CustomDerivative:
         return cls(function, rule, None if nested else rule())
 
     def __call__(self, size: int, inputs: Arrays) -> Arrays:
-        run = jax.custom_jvp(lambda *xs: self.function(size, xs)[0])
+        run: jax.custom_jvp[Arrays] = jax.custom_jvp(lambda *xs: self.function(size, xs)[0])
 
         @run.defjvp
         def _(primals: Arrays, tangents: Arrays) -> tuple[Arrays, list[Any]]:
