@@ -36,7 +36,8 @@ class PretrainedModel(nnx.Module):
     Attributes:
         config: The settings in `config.json`, as a mapping.
         head: What a call gives: `"base"` for hidden states, or such as `"masked_lm"`.
-        dtype: The dtype of the weights.
+        dtype: The dtype of the weights, and of what goes into a product with them.
+        activation_dtype: The dtype of everything else, which is at least float32.
         max_length: The most tokens that a sequence may have, or `None` if there is no limit.
     """
 
@@ -51,6 +52,7 @@ class PretrainedModel(nnx.Module):
 
     def __init__(self, config: Config, head: Head, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config, self.head, self.dtype = config, head, jnp.dtype(dtype)
+        self.activation_dtype = jnp.promote_types(dtype, jnp.float32)
 
     @property
     def labels(self) -> list[str]:

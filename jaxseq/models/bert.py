@@ -21,7 +21,6 @@ from jaxseq.models.layers import (
     has_own_output,
     layer_norm,
     set_dropout,
-    widen,
 )
 
 
@@ -84,7 +83,7 @@ class Bert(PretrainedModel):
             activation=activation,
             epsilon=epsilon,
             dropout_rate=max(rate, attention_rate),
-            dtype=dtype,
+            dtype=self.activation_dtype,
             param_dtype=dtype,
             rngs=rngs,
         )
@@ -151,7 +150,7 @@ class Bert(PretrainedModel):
         if self.embed_types is not None:
             x += self.embed_types(jnp.zeros(1, jnp.int32) if types is None else types.values)
         return ids.with_flat_values(x).map(
-            lambda x: self.embed_dropout(self.embed_norm(x), **noise).astype(self.dtype)
+            lambda x: self.embed_dropout(self.embed_norm(x), **noise)
         )
 
     def _positions(self, ids: Ragged) -> jax.Array:
@@ -171,15 +170,15 @@ class Bert(PretrainedModel):
             return hidden.map(self._token_logits)
         drop: Any = partial(self.head_dropout, **noise)
         if self.head == "token_classification":
-            return hidden.map(lambda x: self.classifier(drop(widen(x))))
+            return hidden.map(lambda x: self.classifier(drop(x)))
         assert self.pooler is not None
-        first = widen(sequence_pool(hidden, "first"))
+        first = sequence_pool(hidden, "first")
         pooled = self.pooler(drop(first) if self.kind == "roberta" else first)
         pooled = jax.nn.relu(pooled) if self.kind == "distilbert" else jnp.tanh(pooled)
         return jnp.where(hidden.lengths[:, None] == 0, 0, self.classifier(drop(pooled)))
 
     def _token_logits(self, x: jax.Array) -> jax.Array:
-        x = self.lm_norm(ACTIVATIONS[self.lm_activation](self.lm_dense(widen(x))))
+        x = self.lm_norm(ACTIVATIONS[self.lm_activation](self.lm_dense(x)))
         return (self.lm_head or self.embed).attend(x) + self.lm_bias[...][None, :]
 
     @property

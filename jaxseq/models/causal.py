@@ -41,7 +41,7 @@ class CausalModel(LanguageModel):
 
     def _inputs(self, ids: Ragged, **noise: Any) -> Ragged:
         x = self.embed_dropout(self._embed(ids.values, ids.positions), **noise)
-        return ids.with_flat_values(x.astype(self.dtype))
+        return ids.with_flat_values(x)
 
     def _encode(self, ids: Ragged, **noise: Any) -> Ragged:
         return run_stack(self.decoder, run(CausalModel._inputs, self, ids, **noise), **noise)

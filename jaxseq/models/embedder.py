@@ -17,7 +17,6 @@ from tqdm import tqdm
 from jaxseq import Ragged, sequence_pool
 from jaxseq.models.calls import next_power_of_two
 from jaxseq.models.checkpoint import Companions
-from jaxseq.models.layers import widen
 from jaxseq.models.loading import from_pretrained
 from jaxseq.models.tokenizer import tokenize
 
@@ -141,7 +140,6 @@ def _cut(ids: Ragged, capacity: int, slots: int) -> Iterator[tuple[Ragged, int]]
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _vectors(hidden: Ragged, poolings: tuple[str, ...], normalize: bool) -> jax.Array:
-    hidden = hidden.with_flat_values(widen(hidden.values))
     vectors = jnp.concatenate([_pool(hidden, kind) for kind in poolings], axis=1)
     if normalize:
         vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -50,7 +50,7 @@ class GPT2(CausalModel):
             attention_scale=None if config.get("scale_attn_weights", True) else 1.0,
             is_causal=True,
             dropout_rate=max(rate, attention_rate),
-            dtype=dtype,
+            dtype=self.activation_dtype,
             param_dtype=dtype,
             rngs=rngs,
         )

@@ -49,7 +49,7 @@ class Table(nnx.Embed):
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """`x` in at least float32, which embeddings and heads work in."""
+    """`x` in at least float32."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

@@ -53,7 +53,7 @@ class Llama(CausalModel):
             use_bias=bool(attention_bias or mlp_bias),
             is_causal=True,
             dropout_rate=(rate := config.get("attention_dropout", 0.0)),
-            dtype=dtype,
+            dtype=self.activation_dtype,
             param_dtype=dtype,
             rngs=rngs,
         )

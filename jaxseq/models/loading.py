@@ -60,10 +60,19 @@ def from_pretrained(
     )
     drawn = () if labels is None else model._new_head(tensors, rngs)
     load_weights(model, model._names(), tensors, drawn)
+    if dtype != model.activation_dtype:
+        _narrow_products(model)
     nnx.reseed(model, dropout=rngs.dropout())
     model._companions, model._outline = checkpoint.companions(), Outline.of(model)
     model.eval()
     return model
+
+
+def _narrow_products(model: PretrainedModel) -> None:
+    """Half precision pays only in products. Elsewhere it loses digits, and on a CPU time too."""
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, nnx.Linear):
+            module.dtype, module.preferred_element_type = model.dtype, model.activation_dtype
 
 
 def _choose(config: Config, head: Head | None) -> tuple[type[PretrainedModel], Head]:

@@ -18,7 +18,7 @@ from jaxseq.models.calls import call_rounded, check_ids, run, run_stack
 from jaxseq.models.checkpoint import Tensors
 from jaxseq.models.config import Config
 from jaxseq.models.generation import LanguageModel
-from jaxseq.models.layers import Table, dropout, has_own_output, widen
+from jaxseq.models.layers import Table, dropout, has_own_output
 
 
 class T5(LanguageModel):
@@ -55,7 +55,7 @@ class T5(LanguageModel):
             "epsilon": config.get("layer_norm_epsilon", 1e-6),
             "use_bias": False,
             "dropout_rate": rate,
-            "dtype": dtype,
+            "dtype": self.activation_dtype,
             "param_dtype": dtype,
             "rngs": rngs,
         }
@@ -118,13 +118,13 @@ class T5(LanguageModel):
         return x.with_flat_values(run(operator.call, self.dropout, x.values, **noise))
 
     def _inputs(self, ids: Ragged, causal: bool, **noise: Any) -> tuple[Ragged, ScoreMod]:
-        x = self.dropout(self.embed(ids.values), **noise).astype(self.dtype)
+        x = self.dropout(self.embed(ids.values), **noise)
         return ids.with_flat_values(x), self._relative_bias(causal=causal)
 
     def _logits(self, x: jax.Array) -> jax.Array:
         # The first T5 scales here. Older configs say so only by tying the embeddings.
         if self.config.get("scale_decoder_outputs", self.config.get("tie_word_embeddings", True)):
-            x = widen(x) * x.shape[1] ** -0.5
+            x = x * x.shape[1] ** -0.5
         return (self.lm_head or self.embed).attend(x)
 
     def _relative_bias(self, *, causal: bool) -> ScoreMod:

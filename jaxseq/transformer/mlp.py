@@ -19,9 +19,15 @@ Tokens = TypeVar("Tokens", Array, Ragged)
 
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"] | Callable[[Array], Array]
 
+
+def _gelu(x: Array) -> Array:
+    """As PyTorch computes it. JAX's own goes through `erfc`, which takes twice as long on a CPU."""
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+
+
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
 }
