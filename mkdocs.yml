@@ -6,6 +6,7 @@ nav:
   - operations.md
   - recurrent.md
   - attention.md
+  - speech.md
   - decoding.md
   - crf-ctc.md
   - modules.md

@@ -206,10 +206,10 @@ class _Convolution(nnx.Module):
         self.norm: Any = nnx.data(norm)
 
     def __call__(self, x: Ragged) -> Ragged:
-        x, activate = self.conv(x), ACTIVATIONS[self.activation]
-        if self.per_frame:
-            return x.map(lambda x: activate(self.norm(x)))
-        return (x if self.norm is None else self.norm(x)).map(activate)
+        x = self.conv(x)
+        if self.norm is not None:
+            x = x.map(self.norm) if self.per_frame else self.norm(x)
+        return _activate(x, self.activation)
 
 
 class _Positions(nnx.Module):
@@ -229,7 +229,12 @@ class _Positions(nnx.Module):
         kernel = (direction * (widen(self.magnitude[...]) / norms)).T
         padding = len(kernel) // 2, (len(kernel) - 1) // 2
         params = ConvParams(kernel, self.bias[...], 1, padding, feature_group_count=self.groups)
-        return apply_conv(params, x, dtype=dtype).map(ACTIVATIONS[self.activation])
+        return _activate(apply_conv(params, x, dtype=dtype), self.activation)
+
+
+def _activate(x: Ragged, activation: str) -> Ragged:
+    """On the whole buffer, it joins the loop that makes `x`. Every activation keeps zero at zero."""
+    return x.with_flat_values(ACTIVATIONS[activation](x.values))
 
 
 def _check(waveforms: Ragged) -> None:
