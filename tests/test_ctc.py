@@ -180,3 +180,12 @@ def test_logits_that_are_not_finite():
     for decode in (search, jaxseq.ctc_greedy_decode):
         with pytest.raises(ValueError, match="NaN"):
             decode(logits)
+
+
+def test_one_nan_among_many_logits_is_found():
+    """At this size XLA hands reductions to a library whose minimum and maximum drop NaN."""
+    logits, labels = normal(0, 2, 1000, 64), np.ones((2, 3), int)
+    logits[0, 500, 7] = np.nan
+    assert np.isnan(jaxseq.ctc_loss(logits, labels)).tolist() == [True, False]
+    with pytest.raises(ValueError, match="NaN"):
+        jaxseq.ctc_greedy_decode(logits)

@@ -265,5 +265,5 @@ def test_constants_are_folded():
 
 
 def test_an_unsupported_primitive_is_named_with_its_line():
-    with pytest.raises(jaxseq.onnx.ExportError, match=r"`cumprod` at .*test_onnx.py:\d+"):
-        jaxseq.onnx.export(lambda x: jnp.cumprod(x) + 1, normal(0, 3))
+    with pytest.raises(jaxseq.onnx.ExportError, match=r"`lgamma` at .*test_onnx.py:\d+"):
+        jaxseq.onnx.export(lambda x: lax.lgamma(x) + 1, normal(0, 3))

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import lax
 
 import jaxseq
+from jaxseq.core.parts import Norm
 from jaxseq.onnx import ExportError, export
 from tests.helpers import assert_close, normal, run_onnx
 from tests.test_onnx import check
@@ -108,6 +109,32 @@ def test_wrapped_calls_export_what_they_compute():
 
     with jax.numpy_dtype_promotion("strict"):
         check_rows(fn, 3)
+
+
+def test_complex_numbers():
+    def fn(x):
+        z, w = lax.complex(x, x[::-1]), jnp.exp(1j * x - 0.5)
+        picked = z.at[jnp.arange(x.shape[0]) + 1].get(mode="fill", fill_value=2 - 3j)
+        totals = lax.scan(lambda h, row: (h * 0.5j + row, h), z.sum(0), w, reverse=True)[1]
+        results = z / (w + 2), z.conj() @ w.T, z**3, picked, totals, jnp.where(x > 0, z, 1j)
+        return [(y.real, y.imag) for y in results], jnp.abs(z), z != w, jnp.cumprod(x, 0)
+
+    check_rows(fn, 5, 0)
+
+
+def test_fourier_transforms():
+    def fn(x):
+        spectra = [jnp.fft.rfft(x, size) for size in (4, 7, 400)]
+        return [(jnp.abs(z), jnp.fft.irfft(z), jnp.fft.irfft(z, 7)) for z in spectra]
+
+    check_rows(fn, 3, 0)
+
+
+def test_a_norm_under_vmap_and_grad_is_not_taken_for_the_plain_one():
+    norm = Norm(jnp.arange(4.0), None, 1e-3)
+    across = jax.vmap(norm, 2, 2)
+    check_rows(lambda x: across(x[:, :, None] * x[:, None, ::-1]), 3)
+    check_rows(jax.grad(lambda x: jnp.sin(norm(x)).sum()), 3)
 
 
 BRANCHES = {

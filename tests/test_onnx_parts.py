@@ -9,7 +9,7 @@ from flax import nnx
 import jaxseq
 from jaxseq import Ragged
 from jaxseq.onnx import ExportError, export
-from tests.helpers import normal, ragged
+from tests.helpers import normal, ragged, run_onnx
 from tests.test_onnx import check
 from tests.test_onnx_models import with_random_weights
 
@@ -58,7 +58,8 @@ def test_lora_and_a_users_mlp():
     with pytest.raises(ExportError, match=r"(?s)eval.*layers\.0\.mlp"):
         export(with_random_weights(model), *PADDED)
     model.eval()
-    check(lambda x, n: model(x, n), PADDED, PADDED_BATCH, tolerance=1e-4)
+    kinds = check(lambda x, n: model(x, n), PADDED, PADDED_BATCH, tolerance=1e-4)
+    assert (kinds.count("LayerNormalization"), kinds.count("Softmax")) == (2, 1)
 
 
 def test_a_users_cell():
@@ -82,3 +83,29 @@ def test_a_function_that_mixes_rows_is_refused_as_it_is_outside_an_export():
 def test_a_bound_on_the_lengths_is_kept():
     x = Ragged(normal(0, 7, 4), [3, 4], max_length=5)
     check(lambda x: (2 * x).to_padded(), [x], [Ragged(normal(1, 9, 4), [5, 0, 4], max_length=5)])
+
+
+def test_a_complex_linear_scan():
+    decay = np.exp(-0.1 + 1j * np.arange(4)).astype(np.complex64)
+
+    def fn(x, lengths):
+        h, final = jaxseq.linear_scan(decay[None, None] + 0 * x, x * (1 + 2j), lengths=lengths)
+        return h.real, final.imag
+
+    check(fn, PADDED, PADDED_BATCH)
+
+
+def test_vmap_and_grad_around_a_layer():
+    gru = jaxseq.nn.GRU(4, 3, rngs=nnx.Rngs(0))
+
+    def saliency(x, lengths):
+        slope = jax.grad(lambda x: jnp.sin(gru(x, lengths)[0]).sum())
+        return jax.vmap(slope)(jnp.stack([x, 2 * x]))
+
+    check(saliency, PADDED, PADDED_BATCH)
+
+
+def test_bad_lengths_give_nan():
+    run = run_onnx(export(jaxseq.nn.GRU(4, 3, rngs=nnx.Rngs(0)), *PADDED))
+    for lengths in ([5, -1, 2], [6, 0, 2]):
+        assert all(np.isnan(y).all() for y in run((PADDED_BATCH[0], np.int32(lengths))))

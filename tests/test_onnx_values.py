@@ -87,6 +87,10 @@ def test_special_functions_keep_their_tails(dtype, tolerance):
         check(fn, edge_values(dtype.replace("bfloat16", "float32")), tolerance=tolerance)
 
 
+def test_angles_in_every_quadrant():
+    check(lambda y, x: (jnp.arctan2(y, x), jnp.cbrt(x)), *pairs("float32"))
+
+
 def test_zeros_keep_their_sign():
     def fn(x, y):
         chosen = jnp.where(x < 1, x, y), jnp.where(y < 1, x, 7), jnp.where(y < 1, -0.0, x)

@@ -4,6 +4,7 @@ from jaxseq.onnx import (  # noqa: F401  (They enter their rules.)
     arithmetic,
     backends,
     bits,
+    complex_numbers,
     control,
     indexing,
     products,

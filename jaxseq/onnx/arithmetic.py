@@ -157,7 +157,7 @@ def _may_hold_negative_zero(x: Tensor) -> bool:
     return x.floating and (not x.constant or bool(np.signbit(x.source[x.source == 0]).any()))
 
 
-@jax_rule("integer_pow")
+@jax_rule("integer_pow", complex_too=True)
 def _(x: Array, y: int) -> Array:
     power = x if y else jnp.ones_like(x)
     for bit in f"{abs(y):b}"[1:]:
@@ -177,5 +177,5 @@ jax_rule("le_to")(lambda x, y: ~_precedes(y, x))
 jax_rule("eq_to")(lambda x, y: ~(_precedes(x, y) | _precedes(y, x)))
 jax_rule("clamp")(lambda low, x, high: lax.min(lax.max(x, low), high))
 jax_rule("is_finite")(lambda x: jnp.abs(x) < jnp.inf)
-jax_rule("ne")(lambda x, y: ~lax.eq(x, y))
-jax_rule("square")(lambda x: x * x)
+jax_rule("ne", complex_too=True)(lambda x, y: ~lax.eq(x, y))
+jax_rule("square", complex_too=True)(lambda x: x * x)

@@ -1,5 +1,6 @@
 """Rules for calls, branches and loops."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,27 +8,36 @@ import jax
 import numpy as np
 
 from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor
+from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor, as_real
 from jaxseq.onnx.lowering import Equation, lower, rule, trace
 from jaxseq.onnx.shapes import flip
 from jaxseq.ragged.segments import select_rows
 
 _TRIP = jax.core.ShapedArray((), np.int64)
 _CONDITION = jax.core.ShapedArray((), np.bool_)
+_CALLS = (
+    "checkpoint closed_call composite core_call custom_jvp_call custom_vjp_call custom_vmap_call "
+    "eval_jaxpr jit remat remat2"
+)
 
 
-@rule("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-@rule("checkpoint", "composite", "eval_jaxpr", "remat", "remat2")
+@rule(*_CALLS.split(), complex_too=True)
 def _(graph: Graph, equation: Equation, *inputs: Tensor, **params: Any) -> Lowered:
     return lower(
         graph, next(params[x] for x in ("jaxpr", "call_jaxpr", "call") if x in params), inputs
     )
 
 
-@rule("call_hi_primitive")
+@rule("call_hi_primitive", complex_too=True)
 def _(graph: Graph, _: Equation, *inputs: Tensor, _prim: Any) -> Lowered:
     """Newer versions of JAX keep some functions whole, with their definition in `expand`."""
     return trace(graph, lambda *xs: _prim.expand(*jax.tree.unflatten(_prim.in_tree, xs)), inputs)
+
+
+@rule("jaxseq_tangent", complex_too=True)
+def _(graph: Graph, equation: Equation, *inputs: Tensor, **params: Any) -> Lowered:
+    """Forward mode through one of the library's kernels."""
+    return trace(graph, functools.partial(equation.primitive.impl, **params), inputs)
 
 
 @rule("platform_index")
@@ -40,7 +50,7 @@ def _(graph: Graph, equation: Equation, platforms: Any) -> Lowered:
     return Tensor.of(np.array(index, np.int32), equation.outvars[0].aval)
 
 
-@rule("cond")
+@rule("cond", complex_too=True)
 def _(
     graph: Graph,
     equation: Equation,
@@ -69,7 +79,7 @@ def _(
     return choose(graph, 0) if equation.outvars else []
 
 
-@rule("while")
+@rule("while", complex_too=True)
 def _(
     graph: Graph,
     _: Equation,
@@ -103,7 +113,7 @@ def _(
     )
 
 
-@rule("scan")
+@rule("scan", complex_too=True)
 def _(
     graph: Graph,
     equation: Equation,
@@ -130,7 +140,7 @@ def _(
     outputs = graph.multi_op("Loop", [count, np.bool_(True), *start], len(results), body=loop)
     # With no trips, ONNX Runtime cannot know the shape of what would have been stacked.
     ys = [
-        graph.reshape(y, like.shape)
+        graph.reshape(y, as_real(like).shape)
         for y, like in zip(outputs[carried:], results[carried:], strict=True)
     ]
     return [*outputs[:carried], *(flip(graph, y, [0]) if reverse else y for y in ys)]

@@ -14,7 +14,7 @@ from onnx_ir.passes import common
 
 from jaxseq.core.backends import exporter
 from jaxseq.onnx.branches import refusing_branches
-from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.errors import ExportError, TransformedError
 from jaxseq.onnx.graph import Graph, is_static
 from jaxseq.onnx.lowering import lower
 from jaxseq.onnx.sizes import OnnxExporter
@@ -42,6 +42,13 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
         >>> [x.name for x in proto.graph.input], "LSTM" in [x.op_type for x in proto.graph.node]
         (['x', 'lengths'], True)
     """
+    with contextlib.suppress(TransformedError):
+        return _export(fn, args, native=True)
+    return _export(fn, args, native=False)
+
+
+def _export(fn: Callable[..., Any], args: Sequence[Any], native: bool) -> Any:
+    """Unless `native`, layers become the loops that XLA runs on a CPU, which are slower in ONNX."""
     leaves, tree = jax.tree.flatten(args)
     given = [x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves]
     symbolic = (size for x in given for size in x.shape if not is_static(size))
@@ -52,7 +59,7 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
             jax.ShapeDtypeStruct(shape, x.dtype, weak_type=x.weak_type)
             for shape, x in zip(shapes, given, strict=True)
         )
-        return _trace(fn, jax.tree.unflatten(tree, types), scope)
+        return _trace(fn, jax.tree.unflatten(tree, types), scope, native)
 
     jaxpr, results = _trace_loosely(trace, leaves, [x.shape for x in given], scope)
     graph = Graph()
@@ -70,10 +77,12 @@ def export(fn: Callable[..., Any], *args: Any) -> Any:
     return ir.to_proto(common.RemoveUnusedNodesPass()(model).model)
 
 
-def _trace(fn: Callable[..., Any], args: Sequence[Any], scope: jax.export.SymbolicScope) -> Any:
+def _trace(
+    fn: Callable[..., Any], args: Sequence[Any], scope: jax.export.SymbolicScope, native: bool
+) -> Any:
     """Returns the jaxpr, and the shapes of the results in their pytree."""
     try:
-        with exporter(OnnxExporter(scope)), refusing_branches(scope):
+        with exporter(OnnxExporter(scope) if native else None), refusing_branches(scope):
             # The lambda hides `fn` from JAX's cache of traces.
             return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
     except flax.errors.TraceContextError as error:

@@ -12,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
-from jaxseq.onnx.errors import ExportError
+from jaxseq.onnx.errors import ExportError, TransformedError
 from jaxseq.onnx.kernels import check_dtype, result_dtypes, working_dtype
 
 OPSET = 21
+DATA_SIZE = "jaxseq_size"
+"""How the names of the dimensions that follow the data begin."""
+
 Size: TypeAlias = Any
 """An integer or a symbolic dimension, for which JAX has no public type."""
 Shape: TypeAlias = tuple[Size, ...]
@@ -63,6 +66,17 @@ def is_static(sizes: Any) -> bool:
     return not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(sizes)))
 
 
+def is_complex(like: Any) -> bool:
+    return jnp.issubdtype(like.dtype, jnp.complexfloating)
+
+
+def as_real(like: Any) -> Any:
+    """The shape and dtype in which ONNX holds a value. A complex one gets a last axis of 2."""
+    if not is_complex(like):
+        return like
+    return jax.ShapeDtypeStruct((*like.shape, 2), np.finfo(like.dtype).dtype)
+
+
 def element_type(dtype: Any) -> ir.DataType:
     check_dtype(np.dtype(dtype))
     return ir.DataType.from_numpy(np.dtype(dtype))
@@ -80,7 +94,7 @@ class Graph:
         self._numbers: Any = parent._numbers if parent else itertools.count()
 
     def input(self, like: Any, name: str | None = None) -> Tensor:
-        check_dtype(like.dtype)
+        check_dtype(as_real(like).dtype)
         self.inputs.append(value := self._describe(ir.Value(name=self._name()), like, name))
         return Tensor.of(value, like)
 
@@ -147,6 +161,9 @@ class Graph:
 
     def _describe(self, value: ir.Value, like: Any, name: str | None) -> ir.Value:
         """Only the model's own inputs and outputs have names, and named dimensions."""
+        if name and is_complex(like):
+            raise ExportError(f"`{name}` is {like.dtype}; pass its real and imaginary parts apart")
+        like = as_real(like)
         sizes = [n if is_static(n) else name and str(n) for n in like.shape]
         value.name, value.shape = name or value.name, ir.Shape(sizes)
         value.type = ir.TensorType(element_type(like.dtype))
@@ -157,6 +174,8 @@ class Graph:
         return f"_{next(self._numbers)}"
 
     def _constant(self, array: np.ndarray) -> ir.Value:
+        if is_complex(array):
+            array = np.stack([array.real, array.imag], axis=-1)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self.constants:
             check_dtype(array.dtype)
@@ -173,6 +192,8 @@ class Graph:
                 return self.value([number])
             case ast.Name(id=name) if name in self.dimensions:
                 return self.dimensions[name]
+            case ast.Name(id=name) if name.startswith(DATA_SIZE):
+                raise TransformedError  # A gradient dropped its definition, as having no use.
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return self.op("Neg", self._size(operand))
             case ast.BinOp(left=left, op=operator, right=right):

@@ -27,9 +27,9 @@ _KINDS = {
     _NUMBERS: "Abs Add Div Greater GreaterOrEqual Less LessOrEqual Mod Mul Sign Sub",
     _WIDE: "Max Min ScatterElements",
     f"bool {_WIDE}": "Pad",
-    _SIGNED: "ArgMax ArgMin Clip CumSum Einsum MatMul Neg Pow Range ReduceMax ReduceMin ReduceSum TopK "
-    "Trilu Where",
-    _FLOATS: "Ceil Cos Exp Floor Gemm IsInf IsNaN LayerNormalization Log LogSoftmax Reciprocal "
+    _SIGNED: "ArgMax ArgMin Clip CumSum Einsum MatMul Neg Pow Range ReduceMax ReduceMin "
+    "ReduceSum TopK Trilu Where",
+    _FLOATS: "Ceil Cos DFT Exp Floor Gemm IsInf IsNaN LayerNormalization Log LogSoftmax Reciprocal "
     "ReduceL1 ReduceLogSumExp ReduceMean ReduceProd Relu Round Sigmoid Sin Softmax Sqrt Tanh",
     _INTEGERS: "BitwiseAnd BitwiseNot BitwiseOr BitwiseXor",
     "uint8 uint32 uint64": "BitShift",

@@ -5,14 +5,15 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.interpreters import ad, batching
 
-from jaxseq.onnx.errors import ExportError
-from jaxseq.onnx.graph import Graph, Lowered, Tensor, is_static
+from jaxseq.onnx.errors import ExportError, TransformedError
+from jaxseq.onnx.graph import Graph, Lowered, Tensor, is_complex, is_static
 from jaxseq.onnx.kernels import check_dtype
 
 Equation: TypeAlias = core.JaxprEqn
@@ -20,6 +21,11 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By a primitive's name: `(graph, equation, *tensors, **params)` to tensors or ONNX values."""
+
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
+"""Likewise, for where an operand or a result is complex."""
+
+_CALLS: dict[str, tuple[Any, Callable[..., Any]]] = {}
 
 _HINTS = frozenset(
     {
@@ -32,17 +38,28 @@ _HINTS = frozenset(
 """Parameters that tell XLA how to work, and leave the function as it is."""
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Enters a rule in the table. A name like `jit:f` is for calls of the jitted function `f`."""
+def rule(*names: str, complex_too: bool = False) -> Callable[[Rule], Rule]:
+    """Enters a rule in the table. One that only passes values on can take complex ones too."""
 
     def register(fn: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, fn))
+        for table in (RULES, COMPLEX_RULES) if complex_too else (RULES,):
+            table.update(dict.fromkeys(names, fn))
         return fn
 
     return register
 
 
-def jax_rule(*names: str) -> Callable[[Rule], Rule]:
+def call_rule(jitted: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    """Enters a rule for calls of a jitted function, to take the place of its body."""
+
+    def register(fn: Rule) -> Rule:
+        _CALLS[jitted.__name__] = jitted, fn
+        return fn
+
+    return register
+
+
+def jax_rule(*names: str, complex_too: bool = False) -> Callable[[Rule], Rule]:
     """Enters a rule that is written in JAX, as `(*arrays, **params)` to arrays."""
 
     def register(fn: Rule) -> Rule:
@@ -50,7 +67,7 @@ def jax_rule(*names: str) -> Callable[[Rule], Rule]:
         def traced(graph: Graph, _: Equation, *inputs: Tensor, **params: Any) -> list[Tensor]:
             return trace(graph, functools.partial(fn, **params), inputs)
 
-        rule(*names)(traced)
+        rule(*names, complex_too=complex_too)(traced)
         return fn
 
     return register
@@ -101,15 +118,31 @@ def _lower_equation(graph: Graph, equation: Equation, inputs: list[Tensor]) -> S
     avals = [var.aval for var in equation.outvars]
     for aval in avals:
         _check_is_array(aval)
-    lowering = RULES.get(f"{primitive}:{params.get('name')}") or RULES.get(primitive.name)
+    lowering, cause = _rule_for_call(equation) or RULES.get(primitive.name), ""
+    if any(map(is_complex, (*inputs, *avals))):
+        lowering = COMPLEX_RULES.get(primitive.name)
+        cause = " on complex numbers"
     if _folds(equation, inputs, has_rule=lowering is not None):
         arrays = (np.broadcast_to(x.source, x.shape) for x in inputs)
         results = primitive.bind(*arrays, **params)
         return list(map(_known, results if primitive.multiple_results else [results], avals))
     if lowering is None:
-        raise ExportError("jaxseq has no ONNX rule for this primitive")
+        raise ExportError(f"jaxseq has no ONNX rule for this primitive{cause}")
     results = lowering(graph, equation, *inputs, **_known_params(lowering, params))
     return results if isinstance(results, list | tuple) else [results]
+
+
+def _rule_for_call(equation: Equation) -> Callable[..., Any] | None:
+    """`vmap` and `grad` keep a call's name while they change its body, so the body must match."""
+    if equation.primitive.name != "jit" or equation.params["name"] not in _CALLS:
+        return None
+    (jitted, lowering), body = _CALLS[equation.params["name"]], equation.params["jaxpr"]
+    try:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            plain = jitted.trace(*body.in_avals).jaxpr
+    except (TypeError, ValueError, IndexError):  # It takes no such arguments.
+        return None
+    return lowering if str(plain) == str(body) else None
 
 
 def _known_params(lowering: Callable[..., Any], params: dict[str, Any]) -> dict[str, Any]:
@@ -156,7 +189,18 @@ class _Attributes:
     values: dict[str, Any]
 
 
-_node_p = core.Primitive("onnx_node")
+def stand_in(name: str) -> core.Primitive:
+    """A primitive that means something to an export alone."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise TransformedError(name)
+
+    primitive = core.Primitive(name)
+    ad.primitive_jvps[primitive] = batching.primitive_batchers[primitive] = refuse
+    return primitive
+
+
+_node_p = stand_in("onnx_node")
 _node_p.multiple_results = True
 _node_p.def_abstract_eval(lambda *_, kind, avals, attributes: avals)
 

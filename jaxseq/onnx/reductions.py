@@ -15,7 +15,7 @@ from jaxseq.onnx.kernels import working_dtype
 from jaxseq.onnx.lowering import Equation, rule, trace
 
 _LONGEST_FLOAT32_SUM = 8192
-_RUNNING = {"cumlogsumexp": jnp.logaddexp, "cummax": lax.max, "cummin": lax.min}
+_RUNNING = {"cumlogsumexp": jnp.logaddexp, "cummax": lax.max, "cummin": lax.min, "cumprod": lax.mul}
 
 
 def identity(name: str, dtype: np.dtype) -> np.ndarray:
@@ -110,13 +110,11 @@ def _(graph: Graph, _: Equation, x: Tensor, axis: int, reverse: bool) -> Lowered
 
 @rule(*_RUNNING)
 def _(graph: Graph, equation: Equation, x: Tensor, axis: int, reverse: bool) -> Lowered:
-    name = equation.primitive.name
-    start = identity("min" if name == "cummin" else "max", x.dtype)
+    name, floating = equation.primitive.name, x.floating
+    start = identity("max" if name == "cumlogsumexp" else name.removeprefix("cum"), x.dtype)
 
     def run(x: Array) -> Array:
-        wide = x.astype(
-            jnp.promote_types(x.dtype, jnp.float32) if name == "cumlogsumexp" else x.dtype
-        )
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32) if floating else x.dtype)
         return _accumulate(_RUNNING[name], start, wide, axis, reverse)[1].astype(x.dtype)
 
     return trace(graph, run, [x])

@@ -12,9 +12,13 @@ from jax.typing import DTypeLike
 from jaxseq.onnx.graph import Graph, Lowered, Shape, Size, Tensor, is_static
 from jaxseq.onnx.lowering import Equation, jax_rule, rule
 
+_IDENTITIES = (
+    "copy copy_p device_put layout_constraint name optimization_barrier pvary reshard "
+    "sharding_constraint stage stop_gradient"
+)
 
-@rule("copy", "copy_p", "device_put", "name", "optimization_barrier", "pvary")
-@rule("layout_constraint", "reshard", "sharding_constraint", "stage", "stop_gradient")
+
+@rule(*_IDENTITIES.split(), complex_too=True)
 def _(graph: Graph, equation: Equation, *inputs: Tensor, **_: object) -> Lowered:
     return inputs
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxseq.core.backends import exporter
-from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor
-from jaxseq.onnx.lowering import Equation, rule
+from jaxseq.onnx.graph import DATA_SIZE, Graph, Lowered, Size, Tensor
+from jaxseq.onnx.lowering import Equation, rule, stand_in
 
 
 class OnnxExporter:
@@ -21,7 +20,7 @@ class OnnxExporter:
         self._scope, self._numbers = scope, itertools.count()
 
     def size(self, value: jax.Array) -> Any:
-        name = f"jaxseq_size{next(self._numbers)}"
+        name = f"{DATA_SIZE}{next(self._numbers)}"
         _size_p.bind(value, variable=name)
         return jax.export.symbolic_shape(name, scope=self._scope)[0]
 
@@ -41,9 +40,9 @@ def resize(x: jax.Array, rows: Size) -> jax.Array:
     return _resize_p.bind(x, rows=rows)
 
 
-_resize_p = core.Primitive("onnx_resize")
+_resize_p = stand_in("onnx_resize")
 _resize_p.def_abstract_eval(lambda x, rows: jax.core.ShapedArray((rows, *x.shape[1:]), x.dtype))
-_size_p = core.Primitive("onnx_size")
+_size_p = stand_in("onnx_size")
 _size_p.def_abstract_eval(lambda value, variable: value)
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxseq.onnx.arithmetic import elementwise
 from jaxseq.onnx.graph import Graph, Lowered, Tensor
-from jaxseq.onnx.lowering import Equation, node, rule, trace
+from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 
 Formula = Callable[[Array], Array]
 _ERFC_UNDERFLOW = 26.5
@@ -30,6 +30,7 @@ def _log1p(x: Array) -> Array:
 
 
 _FORMULAS: dict[str, Formula] = {
+    "cbrt": lambda x: jnp.sign(x) * jnp.abs(x) ** (1 / 3),
     "exp2": lambda x: lax.pow(np.array(2, x.dtype), x),
     "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),
     "log1p": _log1p,
@@ -41,6 +42,17 @@ _FORMULAS: dict[str, Formula] = {
 @rule(*_FORMULAS)
 def _(graph: Graph, equation: Equation, x: Tensor) -> Lowered:
     return _apply(graph, _FORMULAS[equation.primitive.name], x)
+
+
+@jax_rule("atan2")
+def _(y: Array, x: Array) -> Array:
+    def is_negative(z: Array) -> Array:
+        return (z < 0) | (1 / z < 0)  # Minus zero counts.
+
+    # The quotient of two zeros, or of two infinities, would be NaN.
+    ratio = jnp.where(jnp.abs(x) == jnp.abs(y), x != 0, jnp.abs(y / x))
+    angle = jnp.where(is_negative(x), math.pi - jnp.arctan(ratio), jnp.arctan(ratio))
+    return jnp.where(is_negative(y), -angle, angle)
 
 
 @rule("log2")

@@ -12,7 +12,7 @@ from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, select_rows
 from jaxseq.structured.lattice import Lattice
 from jaxseq.structured.paths import SumOfPaths, best_path
-from jaxseq.structured.softmax import LogSoftmax, is_possible
+from jaxseq.structured.softmax import LogSoftmax, has_nan, is_possible
 
 UNKNOWN = -(2**31)
 """The label that stands for NaN. Marked lengths would spoil the other sequences too, and -1 would
@@ -160,8 +160,8 @@ def _finish(scores: Array, possible: Array, sound: Array) -> Array:
 @compiled("blank_id")
 def _loss(frames: Form, gold: Form, valid: Array, blank_id: int) -> Array:
     (logits, segments), (labels, spans) = frames.open(), gold.open()
-    totals, has_nan = SumOfPaths()((logits, Lattice.of(segments, labels, spans, blank_id)))
-    sound = is_sound(has_nan, segments) & valid & segments.valid & spans.valid
+    totals = SumOfPaths()((logits, Lattice.of(segments, labels, spans, blank_id)))
+    sound = is_sound(has_nan(logits), segments) & valid & segments.valid & spans.valid
     return 0 - _finish(totals, is_possible(totals), sound)
 
 
@@ -172,7 +172,7 @@ def _align(
     (logits, segments), (labels, spans) = frames.open(), gold.open()
     log_probs = LogSoftmax.of(select_rows(segments.live, logits))
     classes, possible = best_path(Lattice.of(segments, labels, spans, blank_id), log_probs)
-    sound = is_sound(log_probs.has_nan, segments) & valid & segments.valid & spans.valid
+    sound = is_sound(has_nan(logits), segments) & valid & segments.valid & spans.valid
     scores = sum_rows(log_probs.at(arange(logits.shape[0]), classes), segments)
     classes = jnp.where(segments.spread(~(possible & sound)), -1, classes)
     return frames.close(classes, segments), _finish(scores, possible, sound)
@@ -182,7 +182,7 @@ def _align(
 def _collapse(form: Form, blank_id: int) -> tuple[Ragged, Bool[Array, ""]]:
     logits, segments = form.open()
     best = jnp.argmax(logits, axis=1).astype(jnp.int32)
-    sound = is_sound(~(logits.max(1) > -jnp.inf), segments)
+    sound = is_sound(has_nan(logits) | (logits.max(1) == -jnp.inf), segments)
     repeats = (segments.positions > 0) & (best == jnp.roll(best, 1))
     return keep_labels(
         best, (best != blank_id) & ~repeats, segments, sound, segments.valid

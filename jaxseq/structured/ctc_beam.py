@@ -16,7 +16,7 @@ from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, merge_axes, peek_rows, poison, select_rows
 from jaxseq.recurrent.scan import scan_sequences
 from jaxseq.structured.ctc import check_logits, is_sound, keep_labels
-from jaxseq.structured.softmax import IMPOSSIBLE, LogSoftmax, is_possible
+from jaxseq.structured.softmax import IMPOSSIBLE, LogSoftmax, has_nan, is_possible
 
 
 def ctc_beam_search(
@@ -142,8 +142,8 @@ def _trace_back(_: None, prefixes: Array, links: Int[Array, "batch 2 beam"]) -> 
 @compiled("beam_size", "blank_id")
 def _search(form: Form, beam_size: int, blank_id: int) -> tuple[tuple[Ragged, Array], Array]:
     logits, segments = form.open()
-    softmax = LogSoftmax.of(select_rows(segments.live, logits))
-    log_probs, sound = softmax.whole(), is_sound(softmax.has_nan, segments)
+    log_probs = LogSoftmax.of(select_rows(segments.live, logits)).whole()
+    sound = is_sound(has_nan(logits), segments)
     shape = batch, _ = segments.lengths.shape[0], beam_size
     ranks = jnp.broadcast_to(arange(beam_size), shape)
     never, names = jnp.full(shape, IMPOSSIBLE, log_probs.dtype), jnp.zeros((*shape, 2), jnp.int32)

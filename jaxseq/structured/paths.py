@@ -86,34 +86,31 @@ def _step_back(
 
 
 _Inputs: TypeAlias = tuple[Float[Array, "rows classes"], Lattice]
-_Outputs: TypeAlias = tuple[Float[Array, " batch"], Bool[Array, " rows"]]
 _Saved: TypeAlias = tuple[Array, Array, _States]
 
 
-class SumOfPaths(Kernel[_Inputs, _Outputs]):
-    """The log of each sequence's total probability, by the forward algorithm, and the NaN rows.
+class SumOfPaths(Kernel[_Inputs, Array]):
+    """The log of each sequence's total probability `[batch]`, by the forward algorithm.
 
     The gradient of a logit is its class's occupancy, the share of the paths that emit it at that
     frame, less its probability. That takes one pass over the logits, far fewer than to
     differentiate the softmax on its own. An impossible sequence's cotangent must be zero.
     """
 
-    def forward(self, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved | None]:
+    def forward(self, inputs: _Inputs, save: bool) -> tuple[Array, _Saved | None]:
         logits, lattice = inputs
         log_probs = LogSoftmax.of(logits)
         start = Pairs(*(_Probability(jnp.ones_like(x), x) for x in _start(lattice, log_probs)))
         end, saved = lattice.walk(lambda *x: _sum_chunk(lattice, log_probs, *x)[0], start, save)
         mantissa, exponent = (peek_rows(part, lattice.final) for part in end.blank)
         totals = jnp.log(mantissa) + exponent * math.log(2)
-        return (totals, log_probs.has_nan), saved and (log_probs.peaks, log_probs.log_totals, saved)
+        return totals, saved and (log_probs.peaks, log_probs.log_totals, saved)
 
-    def backward(
-        self, inputs: _Inputs, outputs: _Outputs, saved: _Saved, cotangents: _Outputs
-    ) -> _Inputs:
+    def backward(self, inputs: _Inputs, totals: Array, saved: _Saved, cotangents: Array) -> _Inputs:
         (logits, lattice), (*normalisers, checkpoints) = inputs, saved
         log_probs, frames = LogSoftmax(logits, *normalisers), lattice.frames
         run = partial(_sum_chunk, lattice, log_probs)
-        weights = take_rows(cotangents[0], lattice.owners)[None, :, None]
+        weights = take_rows(cotangents, lattice.owners)[None, :, None]
 
         def visit(
             chunk: Array, states: _States, carry: tuple[Pairs[Array], Array]
@@ -134,10 +131,10 @@ class SumOfPaths(Kernel[_Inputs, _Outputs]):
                 )
             return occupancy, gradient
 
-        gradient = -jnp.exp(log_probs.whole()) * frames.spread(cotangents[0])[:, None]
+        gradient = -jnp.exp(log_probs.whole()) * frames.spread(cotangents)[:, None]
         if logits.shape[0] != 0:
             zeros = jnp.zeros(lattice.initial.shape, gradient.dtype)
-            ends = put_rows(zeros, lattice.final, is_possible(outputs[0]).astype(zeros.dtype))
+            ends = put_rows(zeros, lattice.final, is_possible(totals).astype(zeros.dtype))
             carry = vary_like((Pairs(ends, zeros), gradient), inputs)
             _, gradient = lattice.walk_back(lambda *x: run(*x)[0], checkpoints, visit, carry)
         return gradient.astype(logits.dtype), floats(lattice)

@@ -18,11 +18,16 @@ def is_possible(score: Array) -> Array:
     return score > IMPOSSIBLE / 10
 
 
+def has_nan(logits: Float[Array, "rows classes"]) -> Bool[Array, " rows"]:
+    """A sum keeps NaN, which a CPU's vectorised maximum may drop, and needs no mask in memory."""
+    return jnp.isnan(jnp.abs(lax.stop_gradient(logits)).sum(1))
+
+
 class LogSoftmax(NamedTuple):
     """Logits and each row's normaliser. With many classes, a full copy would cost the most.
 
-    Classes of plus infinity share all of their row's probability. Minus infinity and NaN read as
-    `IMPOSSIBLE`.
+    Classes of plus infinity share all of their row's probability. Minus infinity reads as
+    `IMPOSSIBLE`. A row that holds NaN reads as finite numbers that mean nothing.
     """
 
     logits: Float[Array, "rows classes"]
@@ -39,10 +44,6 @@ class LogSoftmax(NamedTuple):
             1
         )
         return cls(logits, peaks, jnp.log(jnp.where(totals == 0, 1, totals)))
-
-    @property
-    def has_nan(self) -> Bool[Array, " rows"]:
-        return jnp.isnan(self.log_totals)
 
     def at(self, rows: Int[Array, "..."], classes: Int[Array, "..."]) -> Float[Array, "..."]:
         """The indices broadcast. What one out of range gives means nothing."""

@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 
-from jaxseq.attention.dense import dense_attention
+from jaxseq.attention.dense import dense_attention, jaxseq_softmax
 from jaxseq.attention.kernel import ATTENTION
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.backends import Backend
 from jaxseq.onnx.graph import Graph, Lowered, Tensor
-from jaxseq.onnx.lowering import Equation, rule
+from jaxseq.onnx.lowering import Equation, call_rule
 from jaxseq.onnx.sizes import longest
 from jaxseq.ragged.segments import Segments, arange, merge_axes, take_rows
 
@@ -25,7 +25,7 @@ class OnnxAttention(Backend[Heads, jax.Array]):
 ATTENTION.backends["onnx"] = OnnxAttention()
 
 
-@rule("jit:jaxseq_softmax")
+@call_rule(jaxseq_softmax)
 def _(graph: Graph, _: Equation, logits: Tensor, **__: object) -> Lowered:
     """`Softmax` alone would give NaN for a query that sees no key."""
     hidden = graph.op("Equal", logits, np.array(-np.inf, logits.dtype))
