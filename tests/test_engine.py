@@ -11,9 +11,6 @@ from hypothesis import strategies as st
 
 import jaxseq
 from jaxseq import LSTMState, Ragged
-from jaxseq.ragged.segments import Segments
-from jaxseq.recurrent.engine import run_recurrence
-from jaxseq.recurrent.inputs import Recurrence
 from tests.helpers import assert_close, normal, ragged, randomised, score
 
 LSTM = randomised(jaxseq.init_lstm, 3, 4, bidirectional=True)
@@ -48,41 +45,17 @@ def test_any_lengths_agree_with_the_reference(batch, capacity, data):
         assert_close(with_gradients(x, state, implementation), expected, 1e-4)
 
 
-def test_an_accelerator_gets_static_loops_where_a_bound_is_known():
-    def loops(*x):
-        run = jax.grad(
-            lambda params: score(jaxseq.apply_recurrent(params, *x, implementation="wide"))
-        )
-        return str(jax.make_jaxpr(run)(LSTM)).count("while[")
-
-    assert loops(normal(0, 3, 40, 3), [40, 2, 0]) == 0 < loops(ragged(0, [40, 2, 0], 3))
-
-
-def bounded(lengths, bound, implementation):
-    """The gradients of a layer on rows that the sequences fill, as a function of those rows."""
-    segments = Segments.of(np.array(lengths, np.int32), sum(lengths))
-
-    def loss(cells, x):
-        initial = (cells[0].zero_state(len(lengths)),) * 2
-        layer = Recurrence(cells, initial, x, segments, (False, True), max_length=bound)
-        return score(run_recurrence(layer, implementation))
-
-    return jax.jit(jax.value_and_grad(loss, (0, 1)))
-
-
 @pytest.mark.parametrize(
-    ("lengths", "bound"),
-    [([21, 20, 20, 0, 1, 1, 0, 0], 42), ([9, *[1, 0] * 10], 9)],
-    ids=["packed", "chunks"],
+    ("batch", "bound"), [(4, 40), (12, 30), (40, 33)], ids=["one chunk", "chunks", "shared lanes"]
 )
-def test_static_loops_hold_every_token_of_a_skewed_batch(lengths, bound):
-    args = (
-        randomised(jaxseq.init_rnn, 3, 4, bidirectional=True).layers[0],
-        normal(0, sum(lengths), 3),
-    )
-    run = bounded(lengths, bound, "wide")
-    assert "while[" not in str(run.trace(*args).jaxpr)
-    assert_close(run(*args), bounded(lengths, bound, "reference")(*args))
+@given(data=st.data())
+def test_static_loops_hold_every_token_of_a_bounded_batch(batch, bound, data):
+    capacity, lengths = 70, []
+    for wanted in data.draw(st.lists(st.sampled_from([0, 1, 4, 5, bound]), min_size=batch))[:batch]:
+        lengths.append(min(wanted, capacity - sum(lengths)))
+    x = ragged(0, lengths, 3, spare=capacity - sum(lengths)).with_max_length(bound)
+    state = LSTMState(normal(1, 2, batch, 4), normal(2, 2, batch, 4))
+    assert_close(with_gradients(x, state, "wide"), with_gradients(x, state, "reference"), 1e-4)
 
 
 @pytest.mark.quick

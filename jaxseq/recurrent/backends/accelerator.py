@@ -22,34 +22,35 @@ T = TypeVar("T")
 
 
 class AcceleratorRecurrence(SweepKernel):
-    """Gives each sequence a lane, and advances both directions in the same operations."""
+    """Takes whole steps over many lanes, and advances both directions in the same operations."""
 
     def run(self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
-        plan = _plan(layer)
-        run = partial(sweep, plan, Schedule.of(layer.segments, plan.lanes), layer.x)
+        run = partial(sweep, *_plan(layer), layer.x)
         if len(layer.cells) == 1:
             return list(map(run, layer.directions, *extras))
         results = jax.vmap(run)(*map(stack_trees, (layer.directions, *extras)))
         return [index_tree(results, direction) for direction in range(len(layer.cells))]
 
 
-def _plan(layer: Recurrence) -> Plan:
+def _plan(layer: Recurrence) -> tuple[Plan, Schedule]:
     # Each trip of a loop with a traced count waits for the host. A bound on the lengths makes the
     # count static. Without one, each trip takes several steps.
-    batch, rows, bound = layer.batch, layer.rows, layer.max_length
-    if bound is None:
+    batch, rows, steps = layer.batch, layer.rows, layer.max_length
+    schedule = Schedule.of(layer.segments, batch)
+    if steps is None:
         mean_length = count_blocks(known(rows, 4096), known(batch, 64))
-        return _AcceleratorPlan(batch, power_of_two(mean_length, 1, 16))
-    if is_traced((batch, rows, bound)) or batch * bound <= 4 * rows:
-        return _AcceleratorPlan(batch, bound, chunks=1)
-    # Padded, this batch would be mostly idle. Packing takes a step for each sequence, so it pays
-    # only if they are few and long. A lane that gets a second sequence ends within
-    # `2 * tokens / (lanes + 1)` steps, so `bound` steps are still enough.
-    bound = min(bound, rows)
-    lanes = count_blocks(2 * rows, bound) - 1 if 4 * batch <= bound else batch
+        return _AcceleratorPlan(batch, power_of_two(mean_length, 1, 16)), schedule
+    if is_traced(batch, rows, steps) or batch * steps <= 4 * rows:
+        return _AcceleratorPlan(batch, steps, chunks=1), schedule
+    if batch * steps > 10 * rows:
+        # With a lane each, the work would grow with the batch times the bound. Sharing lanes
+        # keeps it linear in the tokens, for an eighth more steps.
+        stride = count_blocks(steps, 8)
+        schedule, steps = Schedule.in_order(layer.segments, stride), steps + stride - 1
     # Chunks no larger than the buffer keep the memory linear in the tokens.
-    chunks = count_blocks(lanes * bound, rows)
-    return _AcceleratorPlan(lanes, count_blocks(bound, chunks), chunks)
+    lanes = schedule.loads.shape[0]
+    size = count_blocks(steps, count_blocks(lanes * steps, rows))
+    return _AcceleratorPlan(lanes, size, count_blocks(steps, size)), schedule
 
 
 class _AcceleratorPlan(Plan):

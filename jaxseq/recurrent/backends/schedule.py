@@ -97,6 +97,14 @@ class Schedule(NamedTuple):
             segments, loads, starts, put_rows(rows, jnp.where(segments.live, places, -1), rows)
         )
 
+    @classmethod
+    def in_order(cls, segments: Segments, stride: int) -> "Schedule":
+        """Gives a lane the sequences that start within the same `stride` rows. It takes no loop."""
+        rows = arange(segments.ids.shape[0])
+        next_start = jnp.where(segments.positions == 0, rows, rows + segments.remaining + 1)
+        starts = jnp.where(segments.live, next_start, segments.total)[::stride]
+        return cls(segments, jnp.diff(starts, append=segments.total), starts, rows)
+
     def for_chunks(
         self, plan: Plan, body: Callable[[Any, T], T], carry: T, reverse: bool = False
     ) -> T:
