@@ -52,8 +52,8 @@ def jaxseq_softmax(logits: Array) -> Array:
 
 def _whole_tile(heads: Heads, ids: Array, sizes: tuple[int, int]) -> Tile:
     pattern, first = with_wide_bias(heads).pattern, jnp.zeros_like(ids)
-    queries = Strip.of(pattern.queries, ids, first, sizes[0])
-    keys = Strip.of(pattern.keys, ids, first, sizes[1])
+    queries = Strip.of(pattern.queries.take(ids), first, sizes[0])
+    keys = Strip.of(pattern.keys.take(ids), first, sizes[1])
     return Tile(pattern, ids, queries, keys, heads.query.shape[1])
 
 

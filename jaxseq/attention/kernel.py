@@ -5,13 +5,19 @@ from jaxtyping import Array, Float
 
 from jaxseq.attention.backends.accelerator import AcceleratorAttention
 from jaxseq.attention.backends.cpu import CpuAttention
+from jaxseq.attention.backends.cudnn import CudnnAttention
 from jaxseq.attention.backends.reference import ReferenceAttention
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.backends import Implementation, Operation
 
 ATTENTION: Operation[Heads, Array] = Operation(
     "attention",
-    {"reference": ReferenceAttention(), "narrow": CpuAttention(), "wide": AcceleratorAttention()},
+    {
+        "reference": ReferenceAttention(),
+        "narrow": CpuAttention(),
+        "wide": AcceleratorAttention(),
+        "cudnn": CudnnAttention(),
+    },
 )
 
 

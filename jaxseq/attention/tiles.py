@@ -1,7 +1,7 @@
 """The inputs of attention, and what each query sees in one tile of the score matrix.
 
-A tile never spans sequences. Slots past a sequence's end repeat its last row, so that nothing
-from padding or from a neighbour ever enters a product.
+Slots past a sequence's end repeat its last row, so that nothing from padding or from a neighbour
+enters a product. Only the tiles of `backends/bins.py` span sequences.
 """
 
 import dataclasses
@@ -23,6 +23,14 @@ class Spans(NamedTuple):
 
     starts: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
+
+    @property
+    def ends(self) -> Int[Array, " batch"]:
+        return self.starts + self.lengths
+
+    def take(self, ids: Array) -> "Spans":
+        """The spans of the sequences `ids`. One that is out of range is empty."""
+        return Spans(take_rows(self.starts, ids), take_rows(self.lengths, ids))
 
 
 @jax.tree_util.register_dataclass
@@ -95,15 +103,9 @@ class Strip(NamedTuple):
     rows: Int[Array, "tiles size"]
 
     @classmethod
-    def of(
-        cls, spans: Spans, ids: Array, first: Array, size: int, end: Array | None = None
-    ) -> "Strip":
-        """`size` tokens from position `first` of the sequences `ids`, which may be out of range.
-
-        Each sequence is cut short at `end`, if that is given.
-        """
-        starts = take_rows(spans.starts, ids)[:, None]
-        lengths = (take_rows(spans.lengths, ids) if end is None else end)[:, None]
+    def of(cls, spans: Spans, first: Array, size: int) -> "Strip":
+        """`size` tokens from position `first` of each span."""
+        starts, lengths = spans.starts[:, None], spans.lengths[:, None]
         positions = first[:, None] + arange(size)[None, :]
         return cls(positions, positions < lengths, starts + jnp.minimum(positions, lengths - 1))
 
@@ -118,7 +120,8 @@ class Strip(NamedTuple):
         return peek_rows(values, self.rows).swapaxes(1, 2)
 
 
-class Tile(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Tile:
     """A group of tiles, each a strip of queries against a strip of keys."""
 
     pattern: Pattern
@@ -161,7 +164,7 @@ class Tile(NamedTuple):
 
     def drop(self, weights: Array) -> Array:
         """Applies this tile's share of attention dropout."""
-        return self.pattern.noise.at(*self._coordinates()).drop(weights)
+        return self.pattern.noise.at(*self.coordinates()).drop(weights)
 
     def add_to(self, dense: Array, values: Float[Array, "tiles heads queries keys"]) -> Array:
         """Adds to this tile's part of an array that is shaped like a bias."""
@@ -170,10 +173,21 @@ class Tile(NamedTuple):
         index = tuple(jnp.broadcast_to(at, values.shape) for at in self._locate(dense))
         return dense.at[index].add(values, mode="drop", wrap_negative_indices=False)
 
+    def own_keys(self) -> Bool[Array, "tiles 1 #queries keys"]:
+        """Which slots hold a key of the query's sequence."""
+        return self.keys.live[:, None, None, :]
+
+    def coordinates(self) -> tuple[Array, Array, Array, Array]:
+        """Each score's sequence, head, query position and key position, which broadcast."""
+        return (
+            self.ids[:, None, None, None],
+            arange(self.heads)[None, :, None, None],
+            self._query_positions()[:, None, :, None],
+            self.keys.positions[:, None, None, :],
+        )
+
     def _unmasked(self) -> Bool[Array, "#tiles #heads #queries keys"]:
-        visible = self.keys.live[:, None, None, :]
-        query = self._query_positions()[:, None, :, None]
-        key = self.keys.positions[:, None, None, :]
+        visible, (_, _, query, key) = self.own_keys(), self.coordinates()
         before, after = self.pattern.window
         if before is not None:
             visible &= key >= query - before
@@ -189,7 +203,7 @@ class Tile(NamedTuple):
 
     def _locate(self, dense: Array) -> tuple[Array, ...]:
         """Where this tile lies in a mask or bias, whose axes of size 1 are shared."""
-        pairs = zip(self._coordinates(), dense.shape, strict=True)
+        pairs = zip(self.coordinates(), dense.shape, strict=True)
         return tuple(jnp.zeros((1,) * 4, jnp.int32) if size == 1 else at for at, size in pairs)
 
     def _pick(self, dense: Array, dtype: jnp.dtype) -> Array:
@@ -197,14 +211,6 @@ class Tile(NamedTuple):
             return jnp.zeros((1,) * 4, dtype)
         picked = dense.at[self._locate(dense)].get(mode="clip", wrap_negative_indices=False)
         return picked.astype(dtype)
-
-    def _coordinates(self) -> tuple[Array, Array, Array, Array]:
-        return (
-            self.ids[:, None, None, None],
-            arange(self.heads)[None, :, None, None],
-            self.queries.positions[:, None, :, None],
-            self.keys.positions[:, None, None, :],
-        )
 
 
 def finite_part(x: Array) -> Array:

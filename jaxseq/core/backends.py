@@ -14,10 +14,10 @@ from jaxseq.core.checks import check_choice
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
 
-Implementation: TypeAlias = Literal["auto", "narrow", "wide", "reference"]
+Implementation: TypeAlias = Literal["auto", "narrow", "wide", "reference", "cudnn"]
 """`"narrow"` is the CPU's back end, which works in cache-sized blocks, and `"wide"` is the
 accelerators', which works in a few large ones. `"auto"` takes the one for the platform that it is
-compiled for. `"reference"` is plain and slow."""
+compiled for. `"reference"` is plain and slow. `"cudnn"` is NVIDIA's fused attention."""
 
 
 class Backend(abc.ABC, Generic[Inputs, Outputs]):
@@ -69,7 +69,8 @@ class Operation(Generic[Inputs, Outputs]):
     backends: dict[str, Backend[Inputs, Outputs]]
 
     def __call__(self, inputs: Inputs, implementation: Implementation) -> Outputs:
-        check_choice(self.name, "implementation", implementation, get_args(Implementation))
+        choices = [x for x in get_args(Implementation) if x == "auto" or x in self.backends]
+        check_choice(self.name, "implementation", implementation, choices)
         name = implementation if exporter.value is None else exporter.value.backend
         backend = self._automatic(inputs) if name == "auto" else self.backends[name]
         if reason := backend.refusal(inputs):

@@ -8,7 +8,7 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,11 @@ from jaxseq.attention.tiles import (
 )
 from jaxseq.core.autodiff import floats, pull_back
 from jaxseq.core.backends import Kernel
-from jaxseq.core.loops import after, vary_like
+from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import accumulation_dtype, cast_like, zeros_like
 from jaxseq.ragged.segments import add_rows, select_rows
+
+T = TypeVar("T")
 
 
 class FlashAttention(Kernel[Heads, Array]):
@@ -48,8 +50,12 @@ class FlashAttention(Kernel[Heads, Array]):
         """Prepares a transposed left operand of the backward pass's products."""
         return operand
 
+    def postpone(self, earlier: Array, buffers: T) -> T:
+        """May keep XLA from making `buffers` before `earlier` exists, to save memory."""
+        return buffers
+
     def forward(self, heads: Heads, save: bool) -> tuple[Array, Array | None]:
-        outputs = after(heads.query, jnp.zeros(heads.output_shape, heads.value.dtype))
+        outputs = self.postpone(heads.query, jnp.zeros(heads.output_shape, heads.value.dtype))
         saved = jnp.zeros((*outputs.shape[:2], 2), accumulation_dtype(outputs.dtype))
         return run_pass(
             _Forward(heads), heads, self.plan(heads), (outputs, saved if save else None)
@@ -58,10 +64,11 @@ class FlashAttention(Kernel[Heads, Array]):
     def backward(self, heads: Heads, outputs: Array, saved: Array, d_outputs: Array) -> Heads:
         pattern = floats(heads.pattern)
         inputs = heads.query, heads.key, heads.value, pattern.bias
-        d_query, d_key, d_value, d_bias = after(d_outputs, zeros_like(inputs, accumulation_dtype))
+        d_inputs = self.postpone(d_outputs, zeros_like(inputs, accumulation_dtype))
         zeros = vary_like(zeros_like(pattern.score_mod), heads)
-        start = _Gradients(d_query, d_key, d_value, d_bias, _KahanSum(zeros, zeros))
-        work = _Backward(heads, outputs, saved, d_outputs, self.transposed)
+        start = _Gradients(*d_inputs, _KahanSum(zeros, zeros))
+        mean = (outputs.astype(saved.dtype) * d_outputs).sum(2, keepdims=True)
+        work = _Backward(heads, jnp.concatenate([saved, mean], axis=2), d_outputs, self.transposed)
         sums = run_pass(work, heads, self.plan(heads), start)
         d_query, d_key, d_value, d_bias = cast_like(sums[:4], inputs)
         d_pattern = dataclasses.replace(pattern, bias=d_bias, score_mod=sums.score_mod.total)
@@ -81,6 +88,9 @@ _Results = tuple[Array, Array | None]
 
 class _Forward(NamedTuple):
     heads: Heads
+
+    def summed(self) -> tuple[list[Array], list[Array]]:
+        return [], [self.heads.value]
 
     def begin(self, group: Group) -> tuple[Array, _Softmax]:
         query, value = group.queries.read(self.heads.query), self.heads.value
@@ -151,21 +161,24 @@ class _Queries(NamedTuple):
 
 class _Backward(NamedTuple):
     heads: Heads
-    outputs: Array
-    saved: Array
+    totals: Float[Array, "rows heads 3"]
+    """The `peak`, `log_total` and `mean_d_weight` of each query."""
     d_outputs: Array
     transposed: Callable[[Array], Array]
 
+    def summed(self) -> tuple[list[Array], list[Array]]:
+        return [self.heads.query, self.d_outputs], [self.heads.key, self.heads.value]
+
     def begin(self, group: Group) -> tuple[_Queries, Array]:
-        rows = self.heads.query, self.outputs, self.d_outputs, self.saved
-        query, output, d_output, saved = map(group.queries.read, rows)
+        rows = self.heads.query, self.d_outputs, self.totals
+        query, d_output, totals = map(group.queries.read, rows)
+        peak, log_total, mean = jnp.split(totals, 3, axis=3)
         # An infinite total leaves the slots past the last query with no weights.
-        log_total = jnp.where(group.queries.live[:, None, :, None], saved[..., 1:], jnp.inf)
-        mean = (output.astype(saved.dtype) * d_output).sum(3, keepdims=True)
+        log_total = jnp.where(group.queries.live[:, None, :, None], log_total, jnp.inf)
         # A bad query that sees any key has NaN weights already.
         columns = (by_column(x, self.heads.key.shape[1]) for x in (finite_part(query), d_output))
-        read = query, d_output, saved[..., :1], log_total, mean, *map(self.transposed, columns)
-        return _Queries(*read), jnp.zeros(query.shape, saved.dtype)
+        read = query, d_output, peak, log_total, mean, *map(self.transposed, columns)
+        return _Queries(*read), jnp.zeros(query.shape, totals.dtype)
 
     def visit(
         self, tile: Tile, read: _Queries, d_query: Array, sums: _Gradients
@@ -194,6 +207,4 @@ class _Backward(NamedTuple):
         )
 
     def end(self, group: Group, d_query: Array, sums: _Gradients) -> _Gradients:
-        # With no keys of its own, a strip has read some other row.
-        d_query = select_rows(group.key_counts > 0, d_query)
         return sums._replace(query=group.write(sums.query, d_query))

@@ -118,6 +118,7 @@ class Cpu(Kernel[Tokens, list[Array]]):
 
 
 TOKEN_WISE = Operation("map", {"reference": Reference(), "narrow": Cpu(), "wide": Accelerator()})
+TOKEN_WISE.backends["cudnn"] = Accelerator()  # For the work around cuDNN's attention.
 
 
 @dataclasses.dataclass(frozen=True)
