@@ -21,6 +21,7 @@ nav:
   - contract.md
   - speed.md
   - speed-cpu.md
+  - gpu.md
   - architecture.md
   - api.md
 plugins:

@@ -22,8 +22,8 @@ def main() -> None:
         "chosen",
         nargs="*",
         metavar="SUITE_OR_ROW",
-        default=suites,
-        help=f"of {', '.join(suites)} (default: all)",
+        default=[suite for suite in suites if suite != "gpu"],
+        help=f"of {', '.join(suites)} (default: all but gpu)",
     )
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="leave out the others")
     parser.add_argument(
@@ -40,6 +40,8 @@ def main() -> None:
     os.environ["JAXSEQ_TREEBANK"] = arguments.treebank or ""
 
     machine = _alone(costs.describe_machine)
+    if machine["platform"] != "gpu" and any(x.startswith("gpu") for x in arguments.chosen):
+        parser.error(f"the suite gpu needs a GPU, and JAX found {machine['name']}")
     path = _ROOT / "results" / f"{machine['platform']}.json"
     results = json.loads(path.read_text()) if path.exists() else {"machine": machine, "rows": {}}
     if any(results["machine"][key] != machine[key] for key in ("name", "versions")):

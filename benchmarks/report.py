@@ -9,7 +9,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks.race import fastest_peer, speed_up
-from benchmarks.rows import INTERFACES, OURS, ROWS, SORTED
+from benchmarks.rows import CUDNN, INTERFACES, OURS, ROWS, SORTED
 
 _TITLES = {
     "wide": "Other sizes and options",
@@ -17,20 +17,18 @@ _TITLES = {
     "operations": "Sequence operations",
     "speech": "Speech",
 }
-_MEANS = {
-    "ragged recurrent rows": ["lstm-sentences", "gru-sentences", "lstm-speech"],
-    "Transformer rows": ["encoder-sentences", "encoder-proteins"],
-}
 
 
 def write_docs(results: dict[str, Any], docs: Path) -> None:
     machine = results["machine"]
     stem = f"speed-{machine['platform']}"
+    suite = " gpu" * (machine["platform"] == "gpu")
     versions = ", ".join(map(" ".join, machine["versions"].items()))
     lines = [
         f"# Speed on {machine['name']}",
         "",
-        f"`python -m benchmarks --write` writes this page, and [Speed](speed.md) gives the method. "
+        f"`python -m benchmarks{suite} --write` writes this page, "
+        "and [Speed](speed.md) gives the method. "
         f"Times are milliseconds for a batch. The libraries are {versions}. "
         f"The floor assumes {machine['peak'] / 1e9:,.0f} GFLOP/s, "
         "the best that a matrix product reached.",
@@ -54,9 +52,9 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
     _chart(results, docs / f"{stem}.svg")
 
 
-def _select(results: dict[str, Any], suite: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _select(results: dict[str, Any], *suites: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
     for name, row in ROWS.items():
-        if row.suite == suite:
+        if row.suite in suites:
             yield from ((name, mode, x) for mode, x in results["rows"].get(name, {}).items())
 
 
@@ -76,18 +74,17 @@ def _table(title: str, header: str, rows: list[list[str]]) -> list[str]:
 
 
 def _race(results: dict[str, Any]) -> list[str]:
-    rows, race = [], list(_select(results, "race"))
+    rows, race = [], list(_select(results, "race", "gpu"))
     for name, mode, result in race:
         floor = 1e3 * ROWS[name].workload.operations(mode == "train") / results["machine"]["peak"]
         extra = result["ms"][SORTED], floor, result["first_call_seconds"]
         rows.append(_cells(name, mode, result) + list(map(_number, extra)))
+    ragged = [(ROWS[name].workload, x["ms"]) for name, _, x in race if name != "lstm-full"]
     means = {
-        title: [speed_up(x["ms"]) for name, _, x in race if name in names]
-        for title, names in _MEANS.items()
+        "ragged recurrent rows": [speed_up(ms) for job, ms in ragged if job.recurrent],
+        "Transformer rows": [speed_up(ms) for job, ms in ragged if not job.recurrent],
+        "ragged rows against hand-sorted PyTorch": [ms[SORTED] / ms[OURS] for _, ms in ragged],
     }
-    means["ragged rows against hand-sorted PyTorch"] = [
-        x["ms"][SORTED] / x["ms"][OURS] for name, _, x in race if name != "lstm-full"
-    ]
     summary = "; ".join(
         f"{title} {statistics.geometric_mean(x):.2f}x" for title, x in means.items() if x
     )
@@ -96,21 +93,22 @@ def _race(results: dict[str, Any]) -> list[str]:
 
 
 def _interfaces(results: dict[str, Any]) -> list[str]:
-    rows = []
-    for name, mode, result in _select(results, "race"):
+    rows, race = [], list(_select(results, "race", "gpu"))
+    shown = [x for x in (*INTERFACES, CUDNN) if any(x in result["ms"] for *_, result in race)]
+    for name, mode, result in race:
         ms = result["ms"]
-        bases = [ms.get("ONNX Runtime") if x.endswith("exported") else ms[OURS] for x in INTERFACES]
+        bases = [ms.get("ONNX Runtime") if x.endswith("exported") else ms[OURS] for x in shown]
         rows.append(
             [
                 name,
                 mode,
                 *(
                     f"{ms[x] / base:.2f}" if x in ms and base else ""
-                    for x, base in zip(INTERFACES, bases, strict=True)
+                    for x, base in zip(shown, bases, strict=True)
                 ),
             ]
         )
-    header = "|".join(["Row", "Mode", *(x.removeprefix(f"{OURS} ") for x in INTERFACES)])
+    header = "|".join(["Row", "Mode", *(x.removeprefix(f"{OURS} ") for x in shown)])
     note = (
         "Each time is a multiple of the jitted function's on a `Ragged`, "
         "but an exported model's is a multiple of PyTorch's export."
@@ -143,7 +141,7 @@ def _profiles(results: dict[str, Any]) -> list[str]:
 
 def _chart(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(7, 3.4), layout="constrained")
-    axes, race = figure.subplots(), list(_select(results, "race"))
+    axes, race = figure.subplots(), list(_select(results, "race", "gpu"))
     names = list(dict.fromkeys(name for name, *_ in race))
     for mode, shift in (("infer", -0.2), ("train", 0.2)):
         ratios = {names.index(name) + shift: speed_up(x["ms"]) for name, m, x in race if m == mode}

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from benchmarks.gpu import workloads as gpu
 from benchmarks.workloads import Workload
 
 OURS, SORTED = "jaxseq", "hand-sorted"
+CUDNN = f"{OURS} cuDNN"
 
 # By name: a function of `benchmarks.contenders`, from `(workload, train)` to a `Runner` or `None`.
 Contenders = dict[str, str]
@@ -154,7 +156,16 @@ def _rows() -> dict[str, Row]:
             rows[f"{name}, batch {batch}"] = Row(
                 "operations", replace(_LSTM, batch=batch), contenders, ("infer",), (name,), 3
             )
-    return rows
+    return rows | {f"gpu-{name}": _on_gpu(workload) for name, workload in gpu.WORKLOADS.items()}
+
+
+def _on_gpu(workload: Workload) -> Row:
+    """PyTorch's recurrent layers, packed or padded, are cuDNN's there."""
+    contenders = {OURS: "ours.function", f"{OURS} padded": "ours.padded"}
+    if workload.dtype == "bfloat16":
+        contenders |= {CUDNN: "ours.cudnn", "PyTorch by hand": "pytorch_varlen.encoder"}
+    peers = PYTORCH | {"Flax": PEERS["Flax"], SORTED: "pytorch.hand_sorted"}
+    return Row("gpu", workload, contenders | peers)
 
 
 ROWS = _rows() | _speech_rows()

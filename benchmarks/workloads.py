@@ -39,6 +39,9 @@ class Workload:
     dropout: float = 0.0
     dtype: str = "float32"
     capacity_factor: int = 1
+    heads: int = 4
+    bounded: bool = False
+    """Whether a `Ragged` is given a `max_length`."""
 
     @property
     def recurrent(self) -> bool:
@@ -56,6 +59,10 @@ class Workload:
     @property
     def capacity(self) -> int:
         return self.capacity_factor * max(int(lengths.sum()) for lengths in self.lengths)
+
+    @property
+    def max_length(self) -> int | None:
+        return int(np.max(self.lengths)) if self.bounded else None
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each batch, padded with zeros to its longest sequence, and its lengths."""
@@ -128,7 +135,8 @@ def _draw(corpus: str, count: int, rng: np.random.Generator) -> np.ndarray:
             return np.where(
                 rng.random(count) < 0.8, rng.integers(3, 12, count), rng.integers(80, 120, count)
             )
-        case "outlier":
-            return rng.permutation([600, *_draw("sentences", count - 1, rng)])
+        case "outlier" | "giant":
+            longest = 600 if corpus == "outlier" else 16_384
+            return rng.permutation([longest, *_draw("sentences", count - 1, rng)])
     quantiles = np.array(_QUANTILES[corpus].split(), float)
     return np.interp(rng.uniform(0, 100, count), _PERCENTILES, quantiles).round()

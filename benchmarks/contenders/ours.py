@@ -15,7 +15,7 @@ from benchmarks.contenders import in_jax
 from benchmarks.workloads import Runner, Workload, mask_of
 
 
-def build_module(workload: Workload, api: Any = jaxseq.nn) -> Any:
+def new_module(workload: Workload, api: Any, rngs: nnx.Rngs | None = None) -> Any:
     width = workload.width
     options = {"num_layers": workload.layers, "dropout_rate": workload.dropout}
     if workload.recurrent:
@@ -23,11 +23,13 @@ def build_module(workload: Workload, api: Any = jaxseq.nn) -> Any:
         options["bidirectional"] = workload.bidirectional
     else:
         kind = getattr(api, f"Transformer{workload.kind.title()}")
-        size = 4
+        size = workload.heads
     options["param_dtype"] = jnp.dtype(workload.dtype)
-    if api is jaxseq.linen:
-        return kind(size, **options)
-    module = kind(width, size, **options, rngs=nnx.Rngs(0))
+    return kind(size, **options) if api is jaxseq.linen else kind(width, size, **options, rngs=rngs)
+
+
+def build_module(workload: Workload) -> Any:
+    module = new_module(workload, jaxseq.nn, nnx.Rngs(0))
     state = {
         key: workload.weight(key, x.shape) for key, x in jaxseq.interop.state_dict(module).items()
     }
@@ -37,7 +39,8 @@ def build_module(workload: Workload, api: Any = jaxseq.nn) -> Any:
 def as_ragged(workload: Workload) -> list[jaxseq.Ragged]:
     """Every batch in the same capacity."""
     rows = ((x[mask_of(n)].astype(jnp.dtype(workload.dtype)), n) for x, n in workload.batches())
-    return [jaxseq.Ragged(*pair, capacity=workload.capacity) for pair in rows]
+    sizes = {"capacity": workload.capacity, "max_length": workload.max_length}
+    return [jaxseq.Ragged(*pair, **sizes) for pair in rows]
 
 
 def pure(workload: Workload, params: Any, x: Any, lengths: Any = None, **options: Any) -> Any:
@@ -66,6 +69,11 @@ def _on_ragged(workload: Workload, train: bool, apply: Any, weights: Any, **opti
 
 def function(workload: Workload, train: bool) -> Runner:
     return _on_ragged(workload, train, partial(pure, workload), build_module(workload).params)
+
+
+def cudnn(workload: Workload, train: bool) -> Runner:
+    apply = partial(pure, workload, implementation="cudnn")
+    return _on_ragged(workload, train, apply, build_module(workload).params)
 
 
 def padded(workload: Workload, train: bool) -> Runner:
@@ -107,9 +115,7 @@ def linen(workload: Workload, train: bool) -> Runner:
         for path, weight in nnx.to_flat_state(nnx.state(build_module(workload), nnx.Param))
     }
     params = traverse_util.unflatten_dict(paths, sep="/")
-    return _on_ragged(
-        workload, train, build_module(workload, jaxseq.linen).apply, {"params": params}
-    )
+    return _on_ragged(workload, train, new_module(workload, jaxseq.linen).apply, {"params": params})
 
 
 def hand_built(workload: Workload, train: bool) -> Runner | None:

@@ -44,10 +44,10 @@ def build_module(workload: Workload, nested: bool = True) -> Any:
             width, width, workload.layers, bidirectional=workload.bidirectional, **options
         )
     elif workload.kind == "encoder":
-        layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, **options)
+        layer = torch.nn.TransformerEncoderLayer(width, workload.heads, 4 * width, **options)
         module = torch.nn.TransformerEncoder(layer, workload.layers, enable_nested_tensor=nested)
     else:
-        layer = torch.nn.TransformerDecoderLayer(width, 4, 4 * width, **options)
+        layer = torch.nn.TransformerDecoderLayer(width, workload.heads, 4 * width, **options)
         module = torch.nn.TransformerDecoder(layer, workload.layers)
     state = {key: workload.weight(key, x.shape) for key, x in module.state_dict().items()}
     module.load_state_dict({key: torch.tensor(x) for key, x in state.items()})
@@ -70,7 +70,7 @@ def packed(workload: Workload, train: bool) -> Runner | None:
     module = build_module(workload)
     direction = tensor(workload.direction)
     batches = [pack(_cast(workload, x), lengths.tolist()) for x, lengths in workload.batches()]
-    return _runner(
+    return runner(
         workload,
         train,
         module,
@@ -102,11 +102,11 @@ def padded(
         )
 
     batches = [split(*batch) for batch in workload.batches()]
-    runner = _runner(
+    timed = runner(
         workload, train, module, lambda batch: [run(*part) for part in batch], loss, batches
     )
     # A backward direction that starts in the padding gives other results.
-    return runner._replace(digest=None) if workload.directions == 2 or parts > 1 else runner
+    return timed._replace(digest=None) if workload.directions == 2 or parts > 1 else timed
 
 
 hand_sorted = partial(padded, parts=4)
@@ -117,7 +117,7 @@ def _cast(workload: Workload, x: np.ndarray) -> Any:
     return tensor(x).to(getattr(torch, workload.dtype))
 
 
-def _runner(
+def runner(
     workload: Workload, train: bool, module: Any, apply: Any, loss: Any, batches: Any
 ) -> Runner:
     def run(batch: Any) -> Any:
