@@ -49,9 +49,9 @@ def upgrade_state(saved: Any, like: Tree) -> Tree:
         if place is not None and sources.setdefault(place, name) != name:
             raise ValueError(f"upgrade_state: `{sources[place]}` and `{name}` both fit `{place}`.")
     streams = {
-        place: name
+        place: stream
         for place in targets
-        if place not in sources and (name := _shared_stream(place, arrays)) is not None
+        if place not in sources and (stream := _shared_stream(place, arrays)) is not None
     }
     sources |= streams
     used = set(sources.values())
@@ -112,7 +112,7 @@ def _as_key(saved: Any, wanted: Any, branch: str | None) -> jax.Array:
 def _by_name(tree: Any) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(tree, _is_variable):
-        # `flatten_dict` and `nnx.to_flat_state` give keys that are whole paths, as tuples.
+        # Flax's `flatten_dict` gives keys that are whole paths, as tuples.
         keys = [getattr(entry, "key", None) for entry in path]
         words = [
             ".".join(map(str, key))

@@ -95,7 +95,7 @@ class Batches:
             leaves, tree = jax.tree.flatten(batch.data[name])  # Values, then lengths inside out.
             sizes = [*reversed(capacities), shape[0]]
             cut = (leaf[(*shards, slice(size))] for leaf, size in zip(leaves, sizes, strict=True))
-            batch.data[name] = tree.unflatten(cut)
+            batch.data[name] = jax.tree.unflatten(tree, cut)
         return batch
 
     def _need(self, indices: np.ndarray) -> np.ndarray:

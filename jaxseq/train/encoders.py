@@ -32,12 +32,14 @@ class Encoder(nnx.Module):
             )
             return
         kind = nn.LSTM if config.encoder == "lstm" else nn.GRU
-        options = {
-            "num_layers": num_layers,
-            "bidirectional": True,
-            "dropout_rate": self.dropout_rate,
-        }
-        self.layers = kind(in_features, config.features // 2, **options, rngs=rngs)
+        self.layers = kind(
+            in_features,
+            config.features // 2,
+            num_layers=num_layers,
+            bidirectional=True,
+            dropout_rate=self.dropout_rate,
+            rngs=rngs,
+        )
 
     def __call__(self, x: Ragged, rngs: nnx.Rngs | None) -> Ragged:
         x = self._drop(x, rngs)

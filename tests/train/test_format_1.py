@@ -16,16 +16,22 @@ def read(name):
 
 
 @pytest.mark.parametrize("task", ["tagging", "classification", "seq2seq"])
-def test_a_run_predicts_evaluates_and_resumes(task, tmp_path, monkeypatch, jaxseq_command):
+def test_a_run_predicts_evaluates_and_exports(task, tmp_path, monkeypatch, documented):
     monkeypatch.chdir(unpack(tmp_path) / task)
-    gave, predictor, last_epoch = read("gave.json"), load_run("run"), read("run/log.jsonl")
-    assert predictor.predict(list(gave["predictions"])) == list(gave["predictions"].values())
+    gave, predictor = read("gave.json"), load_run("run")
+    texts, expected = list(gave["predictions"]), list(gave["predictions"].values())
     assert gave["metrics"].items() <= predictor.evaluate("data.jsonl").items()
+    assert predictor.predict(texts) == expected
+    assert documented["predict"](predictor.export().SerializeToString(), texts)[0] == expected
     assert read("run/run.json")["format_version"] == 1
 
+
+def test_a_run_resumes(tmp_path, monkeypatch, jaxseq_command):
+    monkeypatch.chdir(unpack(tmp_path) / "seq2seq")  # It has a GRU and a Transformer.
+    last_epoch = read("run/log.jsonl")
     status, output, errors = jaxseq_command("train", "config.toml", "--out", "run")
     assert (status, errors, "epoch 3" in output, "epoch 4" in output) == (0, "", False, True)
     # An epoch's loss depends on the weights and on Adam's moments.
     assert read("run/log.jsonl")["loss"] == pytest.approx(last_epoch["loss"], rel=1e-3)
     assert read("run/run.json")["format_version"] == 2
-    assert load_run("run").weights.keys() == predictor.weights.keys()
+    assert read("run/metrics.json")["dev"] == last_epoch["dev"]
