@@ -11,6 +11,7 @@ nav:
   - crf-ctc.md
   - modules.md
   - own-model.md
+  - models.md
   - migrating.md
   - training.md
   - training-files.md

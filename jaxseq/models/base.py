@@ -86,7 +86,11 @@ class PretrainedModel(nnx.Module):
         tensors = self._to_checkpoint(read_weights(self, self._names(), self._outline))
         config = Config({name: x for name, x in self.config.items() if name != "torch_dtype"})
         config = config.replace({"dtype": self.dtype.name})
-        write_checkpoint(Path(folder), config, self._companions, tensors)
+        files = dict(self._companions.files)
+        if files.keys() & {"vocab.txt", "merges.txt"} and "tokenizer.json" not in files:
+            # Loaders prefer this file, so one left by another model must not stay in the folder.
+            files["tokenizer.json"] = self.tokenizer.to_str().encode()
+        write_checkpoint(Path(folder), config, Companions(files), tensors)
 
     @property
     def _prefix(self) -> str:

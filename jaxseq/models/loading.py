@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -100,10 +101,11 @@ def _choose(config: Config, head: Head | None) -> tuple[type[PretrainedModel], H
     return families[kind], head
 
 
-def _with_labels(config: Config, head: Head, labels: int | Sequence[str]) -> Config:
+def _with_labels(config: Config, head: Head, labels: Any) -> Config:
     if not head.endswith("_classification"):
         raise ValueError(f"from_pretrained: `labels` needs a classification `head`, got {head!r}.")
-    names = [f"LABEL_{n}" for n in range(labels)] if isinstance(labels, int) else list(labels)
+    is_count = isinstance(labels, int | np.integer)
+    names = [f"LABEL_{n}" for n in range(labels)] if is_count else list(map(str, labels))
     if isinstance(labels, str) or not names or len(set(names)) < len(names):
         raise ValueError(f"from_pretrained: `labels` must be distinct names or a count: {labels}.")
     stale = "num_labels", "_num_labels", "problem_type"

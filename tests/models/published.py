@@ -1,5 +1,8 @@
 """Real checkpoints against Transformers. It downloads 4 GB, so pytest runs it only by name."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -86,3 +89,11 @@ def test_a_batch_of_waveforms_matches_each_alone():
     labels = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
     assert as_lists(ours.tokenize(texts)) == labels
     assert ours.detokenize(ours.tokenize(texts)) == texts
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    """Their fences say `py`, since those that say `python` must run without a download."""
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), {})
+    assert from_pretrained("reviews").labels == ["bad", "good"]

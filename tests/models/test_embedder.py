@@ -99,6 +99,13 @@ def test_word_pieces_keep_case_if_the_checkpoint_does(folder):
     assert_same_tokens(folder)
 
 
+def test_saving_replaces_the_tokenizer_of_another_model(folder, tmp_path):
+    ByteLevelBPETokenizer().save(str(tmp_path / "tokenizer.json"))
+    (model := from_pretrained(folder)).save_pretrained(tmp_path)
+    assert as_lists(from_pretrained(tmp_path).tokenize(TEXTS)) == as_lists(model.tokenize(TEXTS))
+    assert_same_tokens(tmp_path)
+
+
 @pytest.mark.parametrize("architecture", ["RobertaModel", "GPT2Model"])
 def test_byte_pairs_load_without_a_tokenizer_json(architecture, tmp_path):
     save_tiny(architecture, tmp_path, num_hidden_layers=1)
