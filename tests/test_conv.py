@@ -165,3 +165,25 @@ STRIDED = jaxseq.ConvParams(normal(0, 3, 4, 2), strides=2)
 def test_they_name_what_is_wrong(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_gradients_trace_under_strict_promotion_and_explicit_axes():
+    dense, depthwise = (
+        randomised(jaxseq.init_conv, 4, 4, 3, padding="CAUSAL", feature_group_count=n)
+        for n in (1, 4)
+    )
+
+    def loss(x):
+        _, y = jaxseq.step_conv(dense, jaxseq.init_conv_cache(dense, 2), x)
+        y = jaxseq.apply_group_norm(jaxseq.apply_conv(depthwise, y), num_groups=2)
+        stats = jaxseq.BatchStats(jnp.zeros(4), jnp.ones(4))
+        _, y = jaxseq.apply_batch_norm(stats, y, use_running_average=False)
+        y = jaxseq.sequence_avg_pool(jaxseq.sequence_max_pool(y, 2), 2, strides=2)
+        y = jaxseq.sequence_softmax(jaxseq.sequence_cumsum(y).take([1, 1]))
+        return jaxseq.sequence_pool(y, "max").sum()
+
+    mesh = jax.make_mesh((2,), ("data",))
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("strict"):
+        x = jax.device_put(ragged(0, [590, 10], 4), jax.P("data"))
+        gradient = jax.jit(jax.grad(loss, allow_int=True)).lower(x).out_info
+    assert gradient.values.shape == (600, 4)

@@ -123,8 +123,16 @@ def test_integers_of_any_dtype_mean_their_value():
     assert as_lists(jaxseq.sequence_truncate(x, 2**40)) == as_lists(x)
     rows = jax.jit(lambda ids: jaxseq.from_packed_rows([[7, 8]], ids, 300))(np.uint8([[1, 200]]))
     assert np.flatnonzero(rows.lengths).tolist() == [0, 199]
-    joined = jaxseq.sequence_concat([Ragged.from_list([[]], capacity=2), Ragged([2**24 + 1], [1])])
-    assert as_lists(joined) == [[2**24 + 1]]
+    with pytest.raises(TypeError, match="may not fit"):
+        jax.jit(lambda fill: x.to_padded(2, fill_value=fill))(-100)
+
+
+def test_lists_without_a_token_take_the_dtype_that_is_needed():
+    empty = Ragged.from_list([[]], capacity=2)
+    joined = jaxseq.sequence_concat([empty, Ragged([[2**24 + 1]], [1])])
+    assert as_lists(joined) == [[[2**24 + 1]]]
+    assert as_lists(jaxseq.sequence_erase(empty, [1])) == [[]]
+    assert_close(jaxseq.ctc_loss(Ragged([[0.0, 0.0]], [1]), empty), np.log([2]))
 
 
 def test_erase_takes_memory_for_tokens_plus_ids():
@@ -168,3 +176,15 @@ def test_operations_run_under_strict_promotion_and_explicit_axes():
         jax.eval_shape(lambda: _everything(x, batches[1]))
         results = jax.jit(_everything)(x, batches[1])
     assert_close(*jax.tree.map(np.nan_to_num, (results, expected)))
+
+
+def test_long_sums_compose_with_vmap_and_shard_map():
+    lengths = np.int32([[300, 2], [5, 5], [0, 0], [1, 299]])
+    values = np.ones((4, 302), np.float32)
+
+    def total(values, lengths):
+        return (jaxseq.sequence_pool(Ragged(values, lengths, capacity=302), "sum") ** 2).sum()
+
+    mesh, split = parallel.data_mesh(), PartitionSpec("data")
+    run = jax.shard_map(jax.vmap(jax.grad(total)), mesh=mesh, in_specs=split, out_specs=split)
+    assert_close(jax.jit(run)(values, lengths).sum(1), 2 * (lengths**2).sum(1))

@@ -178,8 +178,11 @@ def as_scalar(caller: str, name: str, value: Any, dtype: DTypeLike) -> HostOrDev
     """Casts `value` to `dtype`, which must hold it. Floats may round, but not overflow."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if is_traced(value):
-        if jnp.issubdtype(jnp.result_type(value), jnp.inexact) > jnp.issubdtype(dtype, jnp.inexact):
-            raise TypeError(f"{caller}: `{name}` is a float, but the tokens are {dtype}.")
+        if not (jnp.issubdtype(dtype, jnp.inexact) or np.can_cast(jnp.result_type(value), dtype)):
+            raise TypeError(
+                f"{caller}: `{name}` is a traced {jnp.result_type(value)}, which may not fit in "
+                f"the tokens' {dtype}. Cast it to that."
+            )
         return jnp.asarray(value).astype(dtype)
     given = np.asarray(value)
     given = given.astype(float) if given.dtype == object else given  # Beyond even 64 bits.

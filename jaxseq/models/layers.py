@@ -1,7 +1,6 @@
 """Small pieces that several families share."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ from jaxseq.models.config import Config
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    # JAX's own goes through `erfc`, which takes twice as long on a CPU.
+    "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": jax.nn.gelu,
     "silu": jax.nn.silu,
 }

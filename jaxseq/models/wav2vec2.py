@@ -233,7 +233,7 @@ class _Positions(nnx.Module):
 
 
 def _activate(x: Ragged, activation: str) -> Ragged:
-    """On the whole buffer, it joins the loop that makes `x`. Every activation keeps zero at zero."""
+    """On the whole buffer, this joins the loop that makes `x`. Spare rows stay zero."""
     return x.with_flat_values(ACTIVATIONS[activation](x.values))
 
 

@@ -22,11 +22,13 @@ from jaxseq.ragged.structure import (
     bounded_lengths,
     build,
     count_entries,
+    is_untyped,
     level_lengths,
     levels_of,
     replace_innermost,
     segments_of,
     take_sequences,
+    with_zeros,
 )
 
 __all__ = ["Ragged", "innermost_of", "replace_innermost", "segments_of", "unchecked"]
@@ -261,6 +263,8 @@ def innermost_of(axes: Axes, name: str, x: Ragged, token: str = "...", kind: Any
     """Checks that `x` is a `Ragged` of such tokens, binds `batch`, and returns its last level."""
     checks.check_type(axes.caller, name, x, Ragged)
     inner = x.innermost
+    if kind is jnp.integer and is_untyped(inner):
+        inner = with_zeros(inner, (), np.int32)
     axes.check(name, inner.values, f"{name}_rows {token}".strip(), kind)
     axes.check(f"{name}.lengths", inner.lengths, "batch", jnp.integer)
     return inner

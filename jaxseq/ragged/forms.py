@@ -26,7 +26,7 @@ from jaxseq.core.checks import (
 )
 from jaxseq.core.compiling import compiled
 from jaxseq.ragged import layouts, levels
-from jaxseq.ragged.array import Ragged, innermost_of, segments_of
+from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison
 
@@ -210,8 +210,7 @@ def as_form(
             f"so `{lengths_name}` must be None."
         )
     if isinstance(x, Ragged):
-        innermost_of(axes, name, x, token, kind)
-        return RaggedForm(x)
+        return RaggedForm(replace_innermost(x, innermost_of(axes, name, x, token, kind)))
     x = check_packed(axes, name, x)
     axes.check(name, x.data, f"{name}_rows {token}".strip(), kind)
     axes.bind("batch", x.sorted_indices.shape[0], name)

@@ -43,7 +43,13 @@ from jaxseq.ragged.segments import (
     select_rows,
     take_rows,
 )
-from jaxseq.ragged.structure import known_lengths, take_sequences, with_level
+from jaxseq.ragged.structure import (
+    is_untyped,
+    known_lengths,
+    take_sequences,
+    with_level,
+    with_zeros,
+)
 
 
 def sequence_reverse(x: Ragged) -> Ragged:
@@ -67,9 +73,11 @@ def sequence_concat(batches: Sequence[Ragged]) -> Ragged:
     if isinstance(batches, Ragged) or not batches:
         raise ValueError("sequence_concat: `batches` must be a list of at least one Ragged.")
     axes, first, valid = Axes("sequence_concat"), batches[0], True
-    check_type(axes.caller, "batches[0]", first, Ragged)
-    token = " ".join(f"axis{axis}" for axis in range(1, first.flat_values.ndim))
-    inner = [innermost_of(axes, f"batches[{i}]", x, token) for i, x in enumerate(batches)]
+    inner = [innermost_of(axes, f"batches[{i}]", x) for i, x in enumerate(batches)]
+    like = next((x for x in inner if not is_untyped(x)), inner[0]).values
+    inner = [with_zeros(x, like.shape[1:], like.dtype) if is_untyped(x) else x for x in inner]
+    token = " ".join(f"axis{axis}" for axis in range(1, like.ndim))
+    inner = [innermost_of(axes, f"batches[{i}]", x, token) for i, x in enumerate(inner)]
     for index, x in enumerate(batches):
         axes.bind("depth", x.depth, f"batches[{index}]")
         if x.depth > 1:
@@ -230,10 +238,8 @@ def _in_one_dtype(batches: list[Ragged]) -> tuple[list[Ragged], HostOrDevice]:
     """Casts the batches to their common dtype, and requires that it holds their integers."""
     if len({x.dtype for x in batches}) == 1:
         return batches, True
-    # Lists without a token have no dtype of their own, so an empty batch has no say.
-    filled = [x for x in batches if x.capacity != 0 and (is_traced(x.lengths) or x.lengths.any())]
-    dtype, valid = compute_dtype(None, [x.values for x in filled or batches]), True
-    for x in filled:
+    dtype, valid = compute_dtype(None, [x.values for x in batches]), True
+    for x in batches:
         if jnp.issubdtype(x.dtype, jnp.integer):
             exact = select_rows(x.mask, representable(x.values, dtype), True).all()
             message = f"sequence_concat: {dtype} cannot hold the {x.dtype} tokens. Cast them first."

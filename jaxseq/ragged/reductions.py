@@ -14,7 +14,15 @@ from jaxseq.core.numerics import accumulation_dtype, compute_dtype
 from jaxseq.ragged import levels, sums
 from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segments_of
 from jaxseq.ragged.forms import RaggedForm, check_alike, check_tokens
-from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison, select_rows, take_rows
+from jaxseq.ragged.segments import (
+    Segments,
+    add_rows,
+    merge_axes,
+    peek_rows,
+    poison,
+    select_rows,
+    take_rows,
+)
 from jaxseq.ragged.structure import with_tokens
 
 PoolMode: TypeAlias = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
@@ -160,7 +168,8 @@ def _scatter(base: Array, indices: Ragged, updates: Ragged) -> tuple[Array, Arra
 
     def add(values: Array) -> Array:
         start = merge_axes(base).astype(values.dtype)
-        return sums.add_repeatedly(start, places, values).reshape(base.shape)
+        plain, careful = (partial(way, start, places) for way in (add_rows, sums.add_repeatedly))
+        return segments.add_with_care(plain, careful, values).reshape(base.shape)
 
     values = levels.resize(updates.values, indices.capacity)
     if jnp.issubdtype(base.dtype, jnp.inexact) or values.dtype == bool:

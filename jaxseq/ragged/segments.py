@@ -1,5 +1,7 @@
 """The index arithmetic that every operation on flat rows shares."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxseq.core.compiling import compiled
-from jaxseq.core.loops import count_blocks, known
+from jaxseq.core.loops import count_blocks, known, most_of_any_example
 from jaxseq.core.numerics import accumulation_dtype
 
 T = TypeVar("T")
@@ -79,11 +81,28 @@ class Segments(NamedTuple):
         return spread.astype(per_sequence.dtype)
 
     def sum(self, values: Array) -> Array:
-        """Sums each sequence's rows in their own dtype, and floats piece by piece."""
-        steps = self._pieces() if jnp.issubdtype(values.dtype, jnp.inexact) else self._pieces(1)
-        for targets, count in steps:
-            values = add_rows(jnp.zeros((count, *values.shape[1:]), values.dtype), targets, values)
-        return values
+        """Sums each sequence's rows in their own dtype, and those of a long one piece by piece."""
+
+        def add(longest: int | None, values: Array) -> Array:
+            for targets, count in self._pieces(longest):
+                zeros = jnp.zeros((count, *values.shape[1:]), values.dtype)
+                values = add_rows(zeros, targets, values)
+            return values
+
+        return self.add_with_care(partial(add, 1), partial(add, None), values)
+
+    def add_with_care(
+        self, plain: Callable[[Array], Array], careful: Callable[[Array], Array], values: Array
+    ) -> Array:
+        """Sums `values` in the slower, `careful` way if the `plain` way could drift."""
+        rows = known(self.ids.shape[0], TERMS**3)
+        if rows <= 2 * TERMS or not jnp.issubdtype(values.dtype, jnp.inexact):
+            return plain(values)
+        long = most_of_any_example(self.lengths.max(initial=0)) > 2 * TERMS
+        # An accelerator would wait for the host to choose a branch.
+        return jax.lax.platform_dependent(
+            values, cpu=partial(jax.lax.cond, long, careful, plain), default=careful
+        )
 
     def _pieces(self, longest: int | None = None) -> list[tuple[Array, int]]:
         """The levels of a tree of sums: the piece that each row joins, and the number of pieces."""

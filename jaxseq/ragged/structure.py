@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxseq.core import checks
 from jaxseq.core.checks import Axes, HostOrDevice, Lengths, as_array, as_lengths, is_traced
@@ -155,6 +156,19 @@ def levels_of(x: R) -> list[R]:
     return [x, *levels_of(x.values)] if isinstance(x.values, Structure) else [x]  # type: ignore[list-item]
 
 
+def is_untyped(x: Structure) -> bool:
+    """Whether `x` looks like lists without a token, whose dtype and shape were only a guess."""
+    if x.values.dtype != np.float32 or x.values.ndim != 1:
+        return False
+    return x.capacity == 0 or not (is_traced(x.lengths) or np.any(np.asarray(x.lengths)))
+
+
+def with_zeros(x: R, token: tuple[int, ...], dtype: DTypeLike) -> R:
+    """The same lengths around tokens of zeros."""
+    zeros = checks.numpy_for(x.capacity).zeros((x.capacity, *token), dtype)
+    return with_level(x, zeros, x.lengths)
+
+
 def count_entries(values: Any) -> int:
     """The rows of an array, or the sequences of a batch."""
     return (values.lengths if isinstance(values, Structure) else values).shape[0]
@@ -239,8 +253,7 @@ def take_sequences(x: R, rows: Any, valid: Any, room: list[int | None]) -> R:
 
 def _outline(x: R) -> R:
     """The outermost level over empty tokens, so that a call neither moves nor reads real ones."""
-    empty = checks.numpy_for(x.capacity).zeros((x.capacity, 0), np.int32)
-    return with_level(x, empty, x.lengths)
+    return with_zeros(x, (0,), np.int32)
 
 
 def _resize_entries(values: Any, size: int) -> Any:

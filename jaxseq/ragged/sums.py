@@ -76,8 +76,6 @@ def check_overflow(caller: str, total: Array, fitting: Bool[Array, ""] | None) -
 
 def add_repeatedly(buffer: Array, rows: Array, values: Array) -> Array:
     """`add_rows`, for `rows` that may name the same row any number of times."""
-    if known(rows.shape[0], 2**31) <= 2 * TERMS or not jnp.issubdtype(values.dtype, jnp.inexact):
-        return add_rows(buffer, rows, values)
     order, distinct, runs = _group(rows)
     return add_rows(buffer, distinct, runs.sum(take_rows(values, order)))
 
