@@ -276,3 +276,11 @@ def test_wrong_arguments_are_named():
         search(START + 2**32)
     with pytest.raises(ValueError, match=r"`mask` must be \[batch=3\]"):
         search(START, mask=[True])
+
+
+def test_a_bfloat16_step_converts_no_whole_cache():
+    params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), ATTENTION)
+    cache, x = jaxseq.init_attention_cache(params, 2, 4096), jnp.ones((2, 1, 4), jnp.bfloat16)
+    step = jax.jit(jaxseq.step_attention, donate_argnums=1).lower(params, cache, x).compile()
+    assert step.memory_analysis().temp_size_in_bytes < cache.keys.nbytes / 2
+    assert step(params, cache, x)[1].dtype == jnp.bfloat16

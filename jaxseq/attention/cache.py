@@ -78,7 +78,11 @@ def init_attention_cache(
     check_type("init_attention_cache", "params", params, AttentionParams)
     check_sizes("init_attention_cache", minimum=0, batch=batch, max_length=max_length)
     shape = batch, max_length, params.num_key_heads, params.head_features
-    keys, values = (jnp.zeros(shape, parts_dtype(dtype, params)) for _ in range(2))
+    dtype = parts_dtype(dtype, params)
+    if jax.default_backend() == "cpu" and dtype == jnp.bfloat16:
+        # To write one token in bfloat16, XLA would convert the whole cache to float32 and back.
+        dtype = jnp.float32
+    keys, values = (jnp.zeros(shape, dtype) for _ in range(2))
     return KVCache(keys, values, jnp.zeros(batch, jnp.int32))
 
 
