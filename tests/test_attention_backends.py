@@ -155,6 +155,16 @@ def test_padding_for_cudnn_agrees_with_the_reference(window):
     np.testing.assert_array_equal(*spoilt)
 
 
+def test_cudnn_lowers_with_its_gradient_at_an_odd_bound(monkeypatch):
+    # JAX asks the device for its versions while it traces. These are an H100's answers.
+    module = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{module}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{module}.check_compute_capability", lambda version: True)
+    heads = batch([5, 0, 3], [4, 3, 0], 9, dtype="bfloat16", bounds=(7, 5), window=(None, 0))
+    lowered = with_gradients.trace(CudnnAttention(), heads).lower(lowering_platforms=("cuda",))
+    assert "__cudnn$fmhaSoftmaxBackward" in lowered.as_text()
+
+
 def test_an_encoder_runs_on_cudnn_when_it_is_named(monkeypatch):
     monkeypatch.setitem(ATTENTION.backends, "cudnn", CUDNN)
     params, x = randomised(jaxseq.init_encoder, 16, 2), ragged(0, [5, 0, 3], 16, spare=130)

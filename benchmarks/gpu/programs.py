@@ -108,7 +108,9 @@ def compile_for_h100(case: Case, train: bool) -> Any:
 
     step = jax.grad(lambda *args: (apply(*args) * workload.direction).sum()) if train else apply
     shapes = jax.tree.map(lambda x: shaped(x.shape, x.dtype), jax.eval_shape(inputs))
-    return jax.jit(step).lower(*shapes).compile()
+    # The machine code within each kernel is never run, so it need not be optimised.
+    quick = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
+    return jax.jit(step).lower(*shapes).compile(quick)
 
 
 def _faults(case: Case, counts: Counts, megabytes: float) -> Iterator[str]:

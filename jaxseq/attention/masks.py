@@ -34,10 +34,18 @@ class Masking:
         self, queries: Segments, keys: Segments | Spans, noise: Noise, offsets: Array | None = None
     ) -> Pattern:
         """Joins these options to the sequences. `offsets` counts the keys already in a cache."""
-        spans = Spans(queries.starts, queries.lengths), Spans(keys.starts, keys.lengths)
-        options = self.mask, self.bias, noise, self.window, self.bounds, self.fill
-        score_mod = None if self.score_mod is None else self.score_mod.prepare()
-        return Pattern(*spans, offsets, *options, score_mod)
+        return Pattern(
+            Spans(queries.starts, queries.lengths),
+            Spans(keys.starts, keys.lengths),
+            offsets=offsets,
+            mask=self.mask,
+            bias=self.bias,
+            noise=noise,
+            window=self.window,
+            bounds=self.bounds,
+            fill=self.fill,
+            score_mod=None if self.score_mod is None else self.score_mod.prepare(),
+        )
 
 
 def as_masking(
@@ -118,7 +126,7 @@ def as_forms(
 
 def _reach(caller: str, side: int | None) -> int | None:
     """One side of a window. One that no sequence could fill is none, and so cannot overflow."""
-    if side is None or jax.export.is_symbolic_dim(side):
+    if side is None or bool(jax.export.is_symbolic_dim(side)):
         return side
     check_sizes(caller, minimum=0, window=side)
     return None if int(side) >= 2**30 else int(side)

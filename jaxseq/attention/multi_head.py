@@ -138,7 +138,9 @@ def step_attention(
     check_room(axes.caller, cache, form.lengths)
     seen = as_masking(axes, form, None, is_causal=True, window=window, score_mod=score_mod)
     dtype = parts_dtype(dtype, params, form.dtype)
-    return _apply(params, (form, None, None), seen, Noise(), cache, dtype, implementation)
+    extended, y = _apply(params, (form, None, None), seen, Noise(), cache, dtype, implementation)
+    assert extended is not None
+    return extended, y
 
 
 def positions_of(segments: Segments, cache: KVCache | None) -> Array:

@@ -81,7 +81,7 @@ class _Frequencies(NamedTuple):
     @classmethod
     def of(cls, radians: Array | np.ndarray) -> "_Frequencies":
         if is_traced(radians):
-            return _split_traced(radians)
+            return _split_traced(jnp.asarray(radians))
         radians = np.asarray(radians, np.float64)
         ticks = np.nan_to_num(radians / _TICK).round()
         return cls((ticks % 2**32).astype(np.uint32).view(np.int32), radians - ticks * _TICK)

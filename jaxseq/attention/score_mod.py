@@ -141,7 +141,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _plan(program: Program, weights: tuple[int, ...], use_diagonals: bool) -> _Plan:
-    learnt, positional, looked_up = set(weights), {_QUERY, _KEY}, set()
+    learnt, positional, looked_up = set(weights), {_QUERY, _KEY}, set[int]()
     # How much a variable grows when both positions move on by one, or `None` if that varies.
     drifts: dict[Operand, int | None] = {_SCORE: None, _QUERY: 1, _KEY: 1}
     for step in program.steps:
@@ -167,7 +167,7 @@ def _drift(program: Program, step: Step, drifts: list[int | None]) -> int | None
     if dtype not in (jnp.int32, jnp.int64):
         return None
     signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}.get(name)
-    return signs and sum(sign * x for sign, x in zip(signs, known, strict=True))
+    return None if signs is None else sum(sign * x for sign, x in zip(signs, known, strict=True))
 
 
 def _steps_for(

@@ -186,7 +186,7 @@ _DROPOUT_SITES = "self weights", "self", "cross weights", "cross", "hidden", "ml
 def _call_on_sequences(part: Swapped, x: Array, context: Context, crosses: bool) -> Array:
     """Runs a user's own layer or attention, which takes and returns a `Ragged`."""
     inputs = [(x, context.segments), *([context.memory] if crosses and context.memory else [])]
-    bounds = context.masking.bounds[0], context.memory_masking and context.memory_masking.bounds[1]
+    bounds = (context.memory_masking or context.masking).bounds
     y = part.run(*(unchecked(x, at.lengths, n) for (x, at), n in zip(inputs, bounds, strict=False)))
     check_type(context.caller, f"the result of {part.name}", y, Ragged)
     part.check_result(y.values, x.shape[0])

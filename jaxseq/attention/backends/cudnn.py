@@ -63,7 +63,8 @@ class CudnnAttention(Backend[Heads, Array]):
 
 
 def _pad(rows: Array, spans: Spans, size: int) -> Array:
-    """`[batch, size, heads, dim]`, with zeros past each sequence's end."""
+    """`[batch, time, heads, dim]`, with zeros past each sequence's end."""
+    size += size % 2  # JAX refuses to differentiate at an odd length.
     return take_rows(rows, Strip.of(spans, jnp.zeros_like(spans.starts), size).targets)
 
 

@@ -135,7 +135,7 @@ class _KahanSum(NamedTuple):
 
         pairs = list(map(add, *map(jax.tree.leaves, (self.total, self.error, terms))))
         tree = jax.tree.structure(terms)
-        return _KahanSum(*(tree.unflatten(pair[i] for pair in pairs) for i in range(2)))
+        return _KahanSum(*(jax.tree.unflatten(tree, [x[i] for x in pairs]) for i in range(2)))
 
 
 class _Gradients(NamedTuple):
