@@ -87,7 +87,9 @@ def test_decoders(options, depth):
         lambda x, memory: cleared(
             module(x, memory, FUTURE, memory_key_padding_mask=padding(SOURCE)), options
         ),
-        lambda layer, x, memory: layer(x, memory, lengths=TARGET, memory_lengths=SOURCE),
+        lambda layer, x, memory: layer(
+            x, memory, lengths=TARGET, memory_lengths=SOURCE, is_causal=True
+        ),
         laid_out(X, options),
         laid_out(MEMORY, options),
     )
@@ -100,7 +102,9 @@ def test_transformer(options):
     assert_matches(
         module,
         lambda src, tgt: cleared(module(src, tgt, tgt_mask=FUTURE, **masks), options),
-        lambda model, src, tgt: model(src, tgt, src_lengths=SOURCE, tgt_lengths=TARGET),
+        lambda model, src, tgt: model(
+            src, tgt, src_lengths=SOURCE, tgt_lengths=TARGET, is_causal=True
+        ),
         laid_out(MEMORY, options),
         laid_out(X, options),
     )

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 # A subclass may have its own of these, since no call of the module runs them.
 _NOT_CALLED = frozenset(
     {
-        *("__init__", "reset_parameters", "_reset_parameters", "extra_repr", "__repr__"),
+        *("__init__", "reset_parameters", "_reset_parameters", "train", "eval"),
+        *("extra_repr", "__repr__"),
         *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__"),
         *("__firstlineno__", "__static_attributes__"),
     }
