@@ -94,9 +94,10 @@ def _speech_rows() -> dict[str, Row]:
         ("ctc-loss", "ctc", ctc),
     ):
         workload = Workload(kind, "speech", batch=16)
-        rows[name] = Row("speech", workload, ours | peers, rounds=3)
+        # The peers take seconds over a depthwise gradient, so that more rounds would add minutes.
+        rows[name] = Row("speech", workload, ours | peers, rounds=1 if kind == "depthwise" else 3)
         tenths = ours | {"itself, in ten calls": "speech_jax.in_tenths"}
-        larger = replace(workload, batch=160, width=128)
+        larger = replace(workload, batch=160, width=64)
         rows[f"{name}-10x"] = Row("speech", larger, tenths, ("train",), rounds=1)
     contenders = {
         OURS: "speech_jax.wav2vec2",

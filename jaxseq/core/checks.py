@@ -220,7 +220,7 @@ def as_indices(integers: HostOrDevice) -> HostOrDevice:
 
     An unsigned value that is too large for it becomes its largest, and so stays out of range.
     """
-    dtype = np.dtype(np.int64 if numpy_for(integers) is np or integers.itemsize == 8 else np.int32)
+    dtype = np.int64 if numpy_for(integers) is np or integers.itemsize == 8 else np.int32
     if np.iinfo(integers.dtype).max > np.iinfo(dtype).max:
         integers = integers.clip(max=integers.dtype.type(np.iinfo(dtype).max))
     return integers.astype(dtype)

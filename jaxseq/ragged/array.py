@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -250,11 +250,16 @@ def unchecked(values: Any, lengths: Any, max_length: int | None = None) -> Ragge
     return build(Ragged, values, lengths, max_length)
 
 
+def _unflatten(max_length: int | None, children: Iterable[Any]) -> Ragged:
+    values, lengths = children
+    return build(Ragged, values, lengths, max_length)
+
+
 _KEYS = jax.tree_util.GetAttrKey("values"), jax.tree_util.GetAttrKey("lengths")
 jax.tree_util.register_pytree_with_keys(
     Ragged,
     lambda x: (zip(_KEYS, (x.values, x.lengths), strict=True), x.max_length),
-    lambda max_length, children: build(Ragged, *children, max_length=max_length),
+    _unflatten,
     lambda x: ((x.values, x.lengths), x.max_length),
 )
 

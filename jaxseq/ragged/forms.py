@@ -133,7 +133,7 @@ class PackedForm(Form[PackedSequence]):
 @dataclasses.dataclass(frozen=True)
 class PaddedForm(Form[Array]):
     x: Array
-    given_lengths: Array | None
+    given_lengths: HostOrDevice | None
     batch_first: bool = dataclasses.field(metadata={"static": True})
 
     @property
@@ -233,7 +233,7 @@ def check_tokens(axes: Axes, name: str, form: Form, limit: int, but: int | None 
     if is_traced(tokens, form.lengths):
         wrong = _count_wrong_tokens(form, limit, but)
     else:
-        wrong = _outside(*jax.device_get((tokens, form.live)), limit, but)
+        wrong = _outside(jax.device_get(tokens), jax.device_get(form.live), limit, but)
     allowed = f"lie from 0 to {limit - 1}" + ("" if but is None else f" and differ from {but}")
     return require(
         wrong == 0, f"{axes.caller}: `{name}` must {allowed}, but {{n}} do not.", n=wrong

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +48,13 @@ def per_level(
     return list(sizes)
 
 
+@overload
+def as_bound(caller: str, max_length: int) -> int: ...
+@overload
+def as_bound(caller: str, max_length: None) -> None: ...
 def as_bound(caller: str, max_length: int | None) -> int | None:
     """Checks a static bound on lengths, which are int32."""
-    if max_length is None or jax.export.is_symbolic_dim(max_length):
+    if max_length is None or bool(jax.export.is_symbolic_dim(max_length)):
         return max_length
     check_sizes(caller, minimum=0, max_length=max_length)
     return min(int(max_length), np.iinfo(np.int32).max)
@@ -71,6 +75,7 @@ def check_same(both: str, ours: list[HostOrDevice], theirs: list[HostOrDevice]) 
     for first, second in zip(ours, theirs, strict=True):
         if first is second:
             continue
+        equal: HostOrDevice
         if is_traced(first, second):
             equal = _equal_lengths(first, second)
         else:
@@ -168,6 +173,7 @@ def count_segments(axes: Axes, segment_ids: Any, num_segments: int) -> HostOrDev
     message = where + " must lie between 0 and {limit}, but {n} do not."
     valid = require(outside == 0, message, limit=num_segments, n=outside)
     valid &= require(falls == 0, where + " must be sorted, but fall {n} times.", n=falls)
+    counts: HostOrDevice
     if is_traced(ids):
         counts = add_rows(jnp.zeros(num_segments, jnp.int32), ids, jnp.int32(1))
     else:

@@ -127,7 +127,7 @@ class TokenArray(Structure):
                 rows.append(other)
         total, valid = _count_tokens(with_level(inner, inner.values, lengths))
 
-        def wrap(result: Array) -> Self:
+        def wrap(result: Array) -> TokenArray:
             axes.check("fn(...)", result, "rows ...", None)
             return with_tokens(self, result if valid is True else _poison(result, valid), lengths)
 

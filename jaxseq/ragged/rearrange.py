@@ -229,7 +229,7 @@ def sequence_reshape(x: Ragged, features: int) -> Ragged:
     return replace_innermost(x, unchecked(values, lengths, levels.as_bound(axes.caller, bound)))
 
 
-def _for_each(given: Lengths | int, batch: int) -> Lengths:
+def _for_each(given: Lengths | int, batch: int) -> HostOrDevice:
     one = isinstance(given, int) or getattr(given, "ndim", None) == 0
     return numpy_for(given, batch).broadcast_to(given, (batch,)) if one else given
 

@@ -244,6 +244,7 @@ def take_sequences(x: R, rows: Any, valid: Any, room: list[int | None]) -> R:
         capacity = x.capacity if is_traced(lengths) else int(lengths.sum())
     lengths = checks.invalidate(levels.check_room("Ragged.take", lengths, capacity), valid)
     sources = _sources(_outline(x), rows, lengths, capacity)
+    values: Structure | jax.Array
     if isinstance(x.values, Structure):
         values = take_sequences(x.values, sources, (lengths >= 0).all(), room[1:])
     else:

@@ -58,7 +58,7 @@ class _Chunks(NamedTuple):
         return _Chunks(inputs, min(size, rows))
 
     @property
-    def count(self) -> Array:
+    def trips(self) -> Array:
         return count_blocks(self.inputs.sliding.outputs.total, self.size) * self.inputs.groups
 
     def locate(self, index: Array) -> tuple[Array, Array, Array]:
@@ -92,7 +92,7 @@ def _forward(inputs: Convolution) -> Array:
         windows = take_rows(x, sources).reshape(chunks.size, matrices.shape[1])
         return put_rows(y, targets, product(windows, _pick(matrices, group)))
 
-    return repeat(chunks.count, run, chunks.split(zeros)).reshape(zeros.shape)
+    return repeat(chunks.trips, run, chunks.split(zeros)).reshape(zeros.shape)
 
 
 def _backward(inputs: Convolution, d_y: Array) -> tuple[Array, Array]:
@@ -113,7 +113,7 @@ def _backward(inputs: Convolution, d_y: Array) -> tuple[Array, Array]:
         return add_rows(sums[0], sources, d_windows), d_matrix
 
     zeros = jnp.zeros(x.shape, inputs.dtype), jnp.zeros(transposed.shape, inputs.dtype)
-    d_x, d_matrices = repeat(chunks.count, run, vary_like(zeros, inputs))
+    d_x, d_matrices = repeat(chunks.trips, run, vary_like(zeros, inputs))
     return d_x.reshape(inputs.x.shape), d_matrices.transpose(2, 0, 1).reshape(inputs.kernel.shape)
 
 

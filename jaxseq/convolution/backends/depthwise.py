@@ -30,7 +30,7 @@ def suits(inputs: Convolution) -> bool:
 class _Chunks(NamedTuple):
     inputs: Convolution
     size: int
-    count: Array
+    trips: Array
     sources: Array
     targets: Array
 
@@ -77,7 +77,7 @@ def forward(inputs: Convolution) -> Array:
         rows = _weighted_sum(x, list(kernel), chunks.size, window.dilation, window.stride)
         return put_rows(y, targets, lax.optimization_barrier(rows))
 
-    return repeat(chunks.count, run, inputs.zeros())
+    return repeat(chunks.trips, run, inputs.zeros())
 
 
 def backward(inputs: Convolution, d_y: Array) -> tuple[Array, Array]:
@@ -85,7 +85,7 @@ def backward(inputs: Convolution, d_y: Array) -> tuple[Array, Array]:
     chunks, window = _Chunks.of(inputs), inputs.sliding.window
     kernel, (taps, _, features) = inputs.kernel.astype(inputs.dtype), inputs.kernel.shape
 
-    def run(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def run(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         sources, targets = chunks.locate(index)
         d_rows = lax.optimization_barrier(take_rows(d_y, targets))
         # The input's gradient is the flipped kernel's convolution, with the stride's gaps put back.
@@ -99,7 +99,7 @@ def backward(inputs: Convolution, d_y: Array) -> tuple[Array, Array]:
 
     shapes = inputs.x.shape, (chunks.size // _BLOCK, taps, features)
     zeros = tuple(jnp.zeros(shape, inputs.dtype) for shape in shapes)
-    d_x, terms = repeat(chunks.count, run, vary_like(zeros, inputs))
+    d_x, terms = repeat(chunks.trips, run, vary_like(zeros, inputs))
     return d_x, terms.sum(0)[:, None, :]
 
 
