@@ -152,6 +152,8 @@ BATCHES = [
 @pytest.mark.parametrize("case", CASES + INTEGER_CASES, ids=lambda x: x.name)
 def test_every_layer_and_operation(case):
     params = case.init()
+    # JAX takes a symbolic size for at least 1, so a tiny strided result may lack a spare row.
+    least = 8 * (case.name == "strided")
 
     def as_padded(given):
         return [Given(*pair) for pair in zip(*given, strict=True)]
@@ -162,11 +164,12 @@ def test_every_layer_and_operation(case):
             for pair in zip(*given, strict=True)
         ]
         return [
-            Given(Ragged(np.concatenate(x), n, capacity=int(n.sum()) + len(n) % 3))
+            Given(Ragged(np.concatenate(x), n, capacity=max(int(n.sum()) + len(n) % 3, least)))
             for x, n in zip(rows, given.lengths, strict=True)
         ]
 
-    for form in (as_padded, as_ragged)[not case.is_layer :]:
+    pads = case.is_layer and not case.name.startswith("ctc_")  # Those open forms as `ctc` does.
+    for form in (as_padded, as_ragged) if pads else (as_ragged,):
         # Each new size compiles the oracle again, so the two forms share the sizes between them.
         chosen = BATCHES[::2] if form is as_padded else BATCHES[:2] + BATCHES[3:4]
         batches = (form(inputs(*batch)) for batch in chosen)

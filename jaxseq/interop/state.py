@@ -72,17 +72,18 @@ def load_state_dict(
     )
     if not isinstance(model, nnx.Module):
         return params
-    model.assign(params)
+    model.assign(params)  # type: ignore[attr-defined]  # `_params` has checked for it.
     return model
 
 
 def _params(model: Any) -> Any:
-    if isinstance(model, nnx.Module) and not hasattr(type(model), "assign"):
+    is_module = isinstance(model, nnx.Module)
+    if is_module and not hasattr(type(model), "assign"):
         raise TypeError(
             f"PyTorch has no counterpart of {type(model).__name__}. "
             "Pass each of jaxseq's layers in it, with its `prefix` when loading."
         )
-    return model.params if isinstance(model, nnx.Module) else model
+    return model.params if is_module else model
 
 
 def _suffix(path: str | os.PathLike[str]) -> str:

@@ -78,8 +78,8 @@ class _Beam(NamedTuple):
     def extended(self, prefixes: Array, labels: Array, log_probs: Array) -> Array:
         """The score of adding a label to a prefix. A repeated label needs a blank before it."""
         repeated = peek_rows(self.last, prefixes) == labels
-        before = (peek_rows(x, prefixes) for x in (self.in_blank, self.scores))
-        return jnp.where(repeated, *before) + peek_rows(log_probs, labels)
+        after_blank, after_any = (peek_rows(x, prefixes) for x in (self.in_blank, self.scores))
+        return jnp.where(repeated, after_blank, after_any) + peek_rows(log_probs, labels)
 
 
 def _hash(name: Int[Array, "beam 2"], label: Int[Array, " beam"]) -> Int[Array, "beam 2"]:
