@@ -104,7 +104,7 @@ def _speech_rows() -> dict[str, Row]:
         "Transformers, one by one": "speech_pytorch.wav2vec2_one_by_one",
         "Transformers, padded": "speech_pytorch.wav2vec2_padded",
     }
-    rows["wav2vec2"] = Row("speech", Workload("wav2vec2", "speech", batch=4), contenders, rounds=2)
+    rows["wav2vec2"] = Row("speech", Workload("wav2vec2", "speech", batch=4), contenders, rounds=1)
     return rows
 
 
