@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, Lowered, Tensor, element_type
-from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
+from jaxseq.onnx.lowering import Equation, jax_rule, node, result_type, rule, trace
 
 _SAME_NAME = (
     "abs acos acosh add asin asinh atan atanh ceil cos cosh exp floor log min neg sin sinh sqrt "
@@ -30,7 +30,7 @@ def elementwise(
     graph: Graph, equation: Equation, kind: str, *inputs: Tensor, **attributes: Any
 ) -> Tensor:
     """Leaves broadcasting to ONNX, so that a bias or a mask is never expanded."""
-    (aval,) = (var.aval for var in equation.outvars)
+    aval = result_type(equation)
     shapes = [x.held for x in inputs if x.ndim]
     held = tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
     result = graph.op(kind, *(x.source for x in inputs), **attributes)

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, Tensor, as_real, is_complex
-from jaxseq.onnx.lowering import COMPLEX_RULES, Equation, trace
+from jaxseq.onnx.lowering import COMPLEX_RULES, Equation, result_type, trace
 
 _PART_BY_PART = (
     "add add_any sub neg cumsum reduce_sum select_n "
@@ -78,7 +78,7 @@ def _product(times: Callable[[Array, Array], Array], x: _Complex, y: _Complex) -
 
 @_formula("dot_general")
 def _(equation: Equation, *operands: Any) -> _Complex:
-    numbers, dtype = equation.params["dimension_numbers"], as_real(equation.outvars[0].aval).dtype
+    numbers, dtype = equation.params["dimension_numbers"], as_real(result_type(equation)).dtype
     dot = functools.partial(
         lax.dot_general, dimension_numbers=numbers, preferred_element_type=dtype
     )
@@ -94,7 +94,7 @@ def _(_: Equation, x: _Complex, y: _Complex) -> _Complex:
 
 @_formula("convert_element_type")
 def _(equation: Equation, x: Any) -> Any:
-    (real, imag), result = _lift(x), equation.outvars[0].aval
+    (real, imag), result = _lift(x), result_type(equation)
     if is_complex(result):
         return _Complex(*(part.astype(as_real(result).dtype) for part in (real, imag)))
     return (real != 0) | (imag != 0) if result.dtype == bool else real.astype(result.dtype)

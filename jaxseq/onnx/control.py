@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor, as_real
-from jaxseq.onnx.lowering import Equation, lower, rule, trace
+from jaxseq.onnx.lowering import Equation, lower, result_type, rule, trace
 from jaxseq.onnx.shapes import flip
 from jaxseq.ragged.segments import select_rows
 
@@ -47,7 +47,7 @@ def _(graph: Graph, equation: Equation, platforms: Any) -> Lowered:
     if not on_cpu and None not in platforms:
         raise ExportError("`platform_dependent` has no branch for the CPU, and no default")
     index = on_cpu[0] if on_cpu else platforms.index(None)
-    return Tensor.of(np.array(index, np.int32), equation.outvars[0].aval)
+    return Tensor.of(np.array(index, np.int32), result_type(equation))
 
 
 @rule("cond", complex_too=True)

@@ -123,7 +123,7 @@ def _scatter(
     window_axes, inserted, _, batching, _ = numbers
     window = (updates.shape[axis] for axis in window_axes)
     sizes = [1 if axis in (*inserted, *batching) else next(window) for axis in range(x.ndim)]
-    rows = _Rows.of(x.shape, indices, sizes, numbers, clamp)
+    rows = _Rows.of(x.shape, indices, tuple(sizes), numbers, clamp)
     flat = rows.flatten(x, 0)
     updates = updates.transpose(rows.order).reshape(rows.numbers.size, *flat.shape[1:])
     targets = rows.numbers.reshape(rows.numbers.size, *[1] * len(rows.whole))
@@ -145,7 +145,7 @@ def _combine(x: Array, targets: Array, updates: Array, reduction: str) -> Array:
 
     def restore_nans() -> Array:
         """ONNX Runtime lets a later update overwrite NaN."""
-        nans = scatter(*(jnp.isnan(y).astype(jnp.int32) for y in (x, updates)), "max")
+        nans = scatter(jnp.isnan(x).astype(jnp.int32), jnp.isnan(updates).astype(jnp.int32), "max")
         return jnp.where(nans > 0, jnp.nan, result)
 
     # A sum is NaN if any entry is, and far cheaper than a second scatter.

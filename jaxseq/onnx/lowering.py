@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -71,6 +71,12 @@ def jax_rule(*names: str, complex_too: bool = False) -> Callable[[Rule], Rule]:
         return fn
 
     return register
+
+
+def result_type(equation: Equation) -> jax.core.ShapedArray:
+    """The shape and dtype of an equation's one result, which is known by now to be an array."""
+    (var,) = equation.outvars
+    return cast(jax.core.ShapedArray, var.aval)
 
 
 def node(kind: str, inputs: Sequence[Any], like: Any, **attributes: Any) -> Any:
@@ -166,7 +172,7 @@ def _check_is_array(aval: Any) -> None:
 
 def _folds(equation: Equation, inputs: list[Tensor], has_rule: bool) -> bool:
     """Whether to compute now what is known, which must not make the file much larger."""
-    shapes = [var.aval.shape for var in equation.outvars]
+    shapes = [cast(jax.core.ShapedArray, var.aval).shape for var in equation.outvars]
     plain = not equation.effects and not any(True for _ in core.jaxprs_in_params(equation.params))
     if not (
         plain and inputs and all(x.known for x in inputs) and is_static((shapes, equation.params))

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, Lowered, Shape, Size, Tensor, element_type, is_static
-from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
+from jaxseq.onnx.lowering import Equation, jax_rule, node, result_type, rule, trace
 from jaxseq.onnx.reductions import identity
 
 _COMBINE = {"max": lax.max, "min": lax.min, "sum": lax.add}
@@ -114,19 +114,14 @@ def _(
     window_dilation: Sequence[int],
 ) -> Lowered:
     """Combines shifted slices, since ONNX Runtime's `MaxPool` loses NaN and minus infinity."""
-    name, result = equation.primitive.name.removeprefix("reduce_window_"), equation.outvars[0].aval
+    name, result = equation.primitive.name.removeprefix("reduce_window_"), result_type(equation)
     options = window_dimensions, window_strides, padding, base_dilation, window_dilation
 
     def slide(x: Array) -> Array:
         x = x.astype(_accumulation_dtype(x.dtype))
         for window in map(_Window, range(x.ndim), *options, result.shape):
-            if (window.size, window.stride, *window.padding, window.input_dilation) != (
-                1,
-                1,
-                0,
-                0,
-                1,
-            ):
+            steps = window.size, window.stride, window.input_dilation
+            if steps != (1, 1, 1) or window.padding != (0, 0):
                 padded = window.pad(x, identity(name, x.dtype))
                 taps = (window.tap(padded, index) for index in range(window.size))
                 x = functools.reduce(_COMBINE[name], taps)
@@ -151,7 +146,7 @@ def _(
 ) -> Lowered:
     if batch_group_count != 1:
         raise ExportError("ONNX has no convolution with a `batch_group_count`")
-    result, (x_axes, kernel_axes, result_axes) = equation.outvars[0].aval, dimension_numbers
+    result, (x_axes, kernel_axes, result_axes) = result_type(equation), dimension_numbers
     shape = tuple(result.shape[axis] for axis in result_axes)
     dtype = _accumulation_dtype(*(x.dtype for x in inputs), preferred_element_type or result.dtype)
 

@@ -12,10 +12,15 @@ from jax import Array, lax
 from jaxseq.onnx.errors import ExportError
 from jaxseq.onnx.graph import Graph, Lowered, Size, Tensor, is_static
 from jaxseq.onnx.kernels import working_dtype
-from jaxseq.onnx.lowering import Equation, rule, trace
+from jaxseq.onnx.lowering import Equation, result_type, rule, trace
 
 _LONGEST_FLOAT32_SUM = 8192
-_RUNNING = {"cumlogsumexp": jnp.logaddexp, "cummax": lax.max, "cummin": lax.min, "cumprod": lax.mul}
+_RUNNING: dict[str, Callable[[Array, Array], Array]] = {
+    "cumlogsumexp": jnp.logaddexp,
+    "cummax": lax.max,
+    "cummin": lax.min,
+    "cumprod": lax.mul,
+}
 
 
 def identity(name: str, dtype: np.dtype) -> np.ndarray:
@@ -93,7 +98,7 @@ def _(
 ) -> Lowered:
     kind = "ArgMax" if equation.primitive.name == "argmax" else "ArgMin"
     found = graph.op(kind, x, axis=axes[0], keepdims=0)
-    shape = equation.outvars[0].aval.shape
+    shape = result_type(equation).shape
     found = graph.reshape(found, shape)  # An empty input keeps its axis.
     if x.floating:  # The first NaN wins.
         nans = graph.op("IsNaN", x)

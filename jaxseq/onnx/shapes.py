@@ -10,7 +10,7 @@ from jax.core import max_dim
 from jax.typing import DTypeLike
 
 from jaxseq.onnx.graph import Graph, Lowered, Shape, Size, Tensor, is_static
-from jaxseq.onnx.lowering import Equation, jax_rule, rule
+from jaxseq.onnx.lowering import Equation, jax_rule, result_type, rule
 
 _IDENTITIES = (
     "copy copy_p device_put layout_constraint name optimization_barrier pvary reshard "
@@ -30,7 +30,7 @@ def _(graph: Graph, _: Equation, x: Tensor, new_sizes: Shape, dimensions: Any) -
 
 @rule("squeeze")
 def _(graph: Graph, equation: Equation, x: Tensor, dimensions: Any) -> Lowered:
-    return graph.reshape(x, equation.outvars[0].aval.shape)
+    return graph.reshape(x, result_type(equation).shape)
 
 
 @rule("transpose")
@@ -63,18 +63,20 @@ def _spread(graph: Graph, x: Tensor, shape: Shape, axes: Sequence[int]) -> Tenso
 def _(graph: Graph, _: Equation, dtype: DTypeLike, shape: Shape, dimension: int) -> Lowered:
     size = (shape[dimension],)
     steps = graph.op("Range", np.int64(0), graph.reshape(list(size), ()), np.int64(1))
-    return _spread(graph, Tensor(graph.cast(steps, dtype), size, dtype, size), shape, [dimension])
+    return _spread(
+        graph, Tensor(graph.cast(steps, dtype), size, np.dtype(dtype), size), shape, [dimension]
+    )
 
 
 @rule("empty", "empty2")
 def _(graph: Graph, equation: Equation, **_: object) -> Lowered:
-    aval = equation.outvars[0].aval
+    aval = result_type(equation)
     return _spread(graph, Tensor(np.zeros((), aval.dtype), (), aval.dtype, ()), aval.shape, [])
 
 
 @rule("dim_as_value")
 def _(graph: Graph, equation: Equation, dim: Size) -> Lowered:
-    return graph.cast(graph.reshape([dim], ()), equation.outvars[0].aval.dtype)
+    return graph.cast(graph.reshape([dim], ()), result_type(equation).dtype)
 
 
 @rule("concatenate")
@@ -134,7 +136,7 @@ def _(graph: Graph, equation: Equation, x: Tensor, fill: Tensor, padding_config:
         return padded
     starts = [max_dim(-n, 0) for n in low]
     return graph.op(
-        "Slice", padded, starts, graph.op("Add", starts, list(equation.outvars[0].aval.shape))
+        "Slice", padded, starts, graph.op("Add", starts, list(result_type(equation).shape))
     )
 
 

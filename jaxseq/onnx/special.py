@@ -110,7 +110,7 @@ def _erfc_coefficients(degree: int) -> list[float]:
 
     domain = 4 / (2 + _ERFC_UNDERFLOW) - 1, 1
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), degree, domain)
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
 
 
 def _polynomial(coefficients: list[float], x: Array) -> Array:
