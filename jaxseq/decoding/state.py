@@ -68,7 +68,7 @@ def _copy_tokens(caches: list[KVCache], sources: Int[Array, " rows"]) -> list[KV
     """Fills each row, up to the length that it already has, from its row of `sources`."""
     if not caches:
         return caches
-    longest = reduce(jnp.maximum, (cache.lengths for cache in caches), 0)
+    longest = reduce(jnp.maximum, [cache.lengths for cache in caches], jnp.int32(0))
     counts = jnp.where(sources == arange(sources.shape[0]), 0, longest)
     ends, total = jnp.cumsum(counts, dtype=jnp.int32), counts.sum(dtype=jnp.int32)
 

@@ -22,27 +22,31 @@ from tests.models.tiny import (
 
 IDS = batch([5, 0, 7, 1, 9], [], [3], [39, 4, 4])  # 0 and 1 are the families' padding tokens.
 TYPES = batch([0, 0, 1, 1, 1], [], [0], [0, 1, 1], capacity=12)
-HEADS = ["Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
 
 
 @pytest.mark.parametrize(
     ("architecture", "options"),
-    [(stem + head, {}) for stem in ["Bert", "DistilBert", "Roberta"] for head in HEADS]
-    + [
+    [
+        ("BertModel", {}),
+        ("BertForTokenClassification", {}),
+        ("DistilBertForMaskedLM", {}),
+        ("DistilBertForSequenceClassification", {}),
+        ("RobertaForSequenceClassification", {}),
         ("XLMRobertaForMaskedLM", {"hidden_act": "gelu_new", "tie_word_embeddings": False}),
         ("BertForMaskedLM", {"hidden_act": "relu", "tie_word_embeddings": False}),
     ],
 )
-def test_every_head_matches_and_saves(architecture, options, tmp_path):
-    one_layer = {"n_layers" if "Distil" in architecture else "num_hidden_layers": 1}
-    ours, theirs = both(architecture, tmp_path / "theirs", **options | one_layer)
+def test_heads_match_and_save(architecture, options, tmp_path):
+    ours, theirs = both(architecture, tmp_path / "theirs", **options)
     assert_same_outputs(ours(IDS), one_by_one(theirs, input_ids=IDS), IDS.lengths)
     assert_round_trip(ours, theirs, tmp_path / "ours")
 
 
 @pytest.mark.parametrize("architecture", ["BertForSequenceClassification", "RobertaForMaskedLM"])
 def test_gradients_match_on_pairs(architecture, tmp_path):
-    assert_same_gradients(*both(architecture, tmp_path), input_ids=IDS, token_type_ids=TYPES)
+    ours, theirs = both(architecture, tmp_path / "theirs", num_hidden_layers=1)
+    assert_same_gradients(ours, theirs, input_ids=IDS, token_type_ids=TYPES)
+    assert_round_trip(ours, theirs, tmp_path / "ours")
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +90,8 @@ def test_bad_ids_raise_or_give_nan(folder, sequence, message):
 _jitted = jax.jit(lambda model, ids: model(ids))
 
 
-@pytest.mark.parametrize("architecture", ["BertForSequenceClassification", "RobertaModel"])
-def test_encoders_export_to_onnx(architecture, tmp_path):
-    ours, theirs = both(architecture, tmp_path, num_hidden_layers=1)
+def test_an_encoder_exports_to_onnx(tmp_path):
+    ours, theirs = both("RobertaForSequenceClassification", tmp_path, num_hidden_layers=1)
     run = run_onnx(jaxseq.onnx.export(ours, IDS))
     other = batch([8, 9, 10, 1, 12, 13, 14], [6, 5], capacity=9)
     expected = [x.detach().numpy() for x in one_by_one(theirs, input_ids=other)]

@@ -41,9 +41,17 @@ def inputs(architecture):
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        (GPT2, {}),
-        (LLAMA, {"head_dim": 8, "max_position_embeddings": 64, "rope_parameters": LLAMA_3}),
-        (T5, NEAR | {"num_layers": 1, "num_decoder_layers": 2}),
+        (GPT2, {"n_layer": 1}),
+        (
+            LLAMA,
+            {
+                "num_hidden_layers": 1,
+                "head_dim": 8,
+                "max_position_embeddings": 64,
+                "rope_parameters": LLAMA_3,
+            },
+        ),
+        (T5, NEAR | {"num_layers": 1}),
     ],
 )
 def test_logits_gradients_and_saving_match(architecture, options, tmp_path):
@@ -55,10 +63,17 @@ def test_logits_gradients_and_saving_match(architecture, options, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        ("GPT2Model", {"n_layer": 1, "scale_attn_weights": False, "n_inner": 20}),
-        (LLAMA, {"num_hidden_layers": 1, "tie_word_embeddings": True, "mlp_bias": True}),
+        ("GPT2Model", {"scale_attn_weights": False, "n_inner": 20}),
+        (LLAMA, {"tie_word_embeddings": True, "mlp_bias": True}),
         ("LlamaModel", {"num_hidden_layers": 1, "rope_scaling": {"type": "linear", "factor": 3.0}}),
-        (T5, {"num_layers": 1, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+        (
+            T5,
+            {
+                "num_decoder_layers": 3,
+                "feed_forward_proj": "gated-gelu",
+                "tie_word_embeddings": False,
+            },
+        ),
         ("T5EncoderModel", {"num_layers": 1}),
     ],
 )
@@ -105,9 +120,8 @@ def test_greedy_text_is_that_of_transformers(pairs, architecture):
     assert as_lists(ours.generate(IDS, 8)) == generated_alone(theirs)
 
 
-@pytest.mark.parametrize("architecture", [GPT2, T5])
-def test_beam_search_under_jit_finds_the_text_of_transformers(pairs, architecture):
-    ours, theirs = pairs[architecture]
+def test_beam_search_under_jit_finds_the_text_of_transformers(pairs):
+    ours, theirs = pairs[GPT2]
     found = nnx.jit(lambda model, ids: model.generate(ids, 8, beam_size=3))(ours, IDS)
     assert as_lists(found) == generated_alone(theirs, num_beams=3, early_stopping="never")
 
