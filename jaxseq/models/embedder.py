@@ -1,12 +1,14 @@
 """`Embedder`: texts to vectors, as sentence-transformers would give them."""
 
+import collections
 import copy
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ from jaxseq.models.calls import next_power_of_two
 from jaxseq.models.checkpoint import Companions
 from jaxseq.models.loading import from_pretrained
 from jaxseq.models.tokenizer import tokenize
+
+T = TypeVar("T")
 
 _TEXTS_AT_ONCE = 1024
 _CAPACITIES = 32, 128, 2048
@@ -88,17 +92,16 @@ class Embedder:
         vectors = bytearray()  # It grows in place, where joining arrays would hold them twice.
         total = len(texts) if isinstance(texts, Sized) else None
         with tqdm(total=total, unit=" texts", delay=1, leave=False, disable=None) as progress:
-            started = ((self._embed(ids), count) for ids, count in self._batches(iter(texts)))
-            # The device works on the next batch while the host reads this one.
-            for (result, count), _ in itertools.pairwise(itertools.chain(started, [(None, 0)])):
-                vectors += np.asarray(result)[:count].tobytes()
-                progress.update(count)
+            for some in _map_in_pairs(self._embed, self._batches(iter(texts))):
+                vectors += some.tobytes()
+                progress.update(len(some))
         rows = len(vectors) // (4 * self.features)
         return np.frombuffer(vectors, np.float32).reshape(rows, self.features)
 
-    def _embed(self, ids: Ragged) -> jax.Array:
+    def _embed(self, batch: tuple[Ragged, int]) -> np.ndarray:
+        ids, count = batch
         hidden = self.model.encode(ids, deterministic=True)
-        return _vectors(hidden, self._poolings, self._normalize)
+        return np.asarray(_vectors(hidden, self._poolings, self._normalize))[:count]
 
     def _batches(self, texts: Iterator[str]) -> Iterator[tuple[Ragged, int]]:
         """Yields batches of few shapes, and how many texts each holds."""
@@ -114,6 +117,28 @@ class Embedder:
             raise TypeError(f"Embedder.encode: each text must be a string, got {text!r:.80}.")
         text = self._prompt + text
         return text.lower() if self._lower_case else text
+
+
+def _map_in_pairs(fn: Callable[[T], np.ndarray], batches: Iterator[T]) -> Iterator[np.ndarray]:
+    """Like `map`, two at a time: attention and norms leave cores idle that another batch can use.
+
+    JAX runs one thread's programs in turn, so that takes two threads. The first batch runs alone,
+    so that they do not both compile it.
+    """
+    yield from map(fn, itertools.islice(batches, 1))
+    device, precision = jax.default_device.value, jax.default_matmul_precision.value
+
+    def with_callers_settings(batch: T) -> np.ndarray:
+        with jax.default_device(device), jax.default_matmul_precision(precision):
+            return fn(batch)
+
+    with ThreadPoolExecutor(2) as threads:
+        pending: collections.deque[Future[np.ndarray]] = collections.deque()
+        for batch in batches:
+            pending.append(threads.submit(with_callers_settings, batch))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (x.result() for x in pending)
 
 
 def _shape_for(lengths: np.ndarray, smallest: int) -> tuple[int, int]:
