@@ -40,7 +40,7 @@ def _plan(layer: Recurrence) -> tuple[Plan, Schedule]:
     if steps is None:
         mean_length = count_blocks(known(rows, 4096), known(batch, 64))
         return _AcceleratorPlan(batch, power_of_two(mean_length, 1, 16)), schedule
-    if is_traced(batch, rows, steps) or batch * steps <= 4 * rows:
+    if is_traced(batch, rows, steps) or batch * steps <= min(4 * rows, 2**15):
         return _AcceleratorPlan(batch, steps, chunks=1), schedule
     if batch * steps > 10 * rows:
         # With a lane each, the work would grow with the batch times the bound. Sharing lanes
