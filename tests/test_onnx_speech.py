@@ -19,12 +19,13 @@ def _step(x):
     return jaxseq.step_conv(CAUSAL, jaxseq.ConvCache(history, x.lengths * 0), x)
 
 
+# Strided results are padded, since an export may give a batch without rows no spare row.
 FUNCTIONS = {
-    "conv": lambda x: jaxseq.apply_conv(CAUSAL, jaxseq.apply_conv(STRIDED, x)),
+    "conv": lambda x: jaxseq.apply_conv(CAUSAL, jaxseq.apply_conv(STRIDED, x)).to_padded(70),
     "step": _step,
     "pools": lambda x: (
-        jaxseq.sequence_max_pool(x, 3, strides=2, padding="SAME"),
-        jaxseq.sequence_avg_pool(x, 2),
+        jaxseq.sequence_max_pool(x, 3, strides=2, padding="SAME").to_padded(70),
+        jaxseq.sequence_avg_pool(x, 2).to_padded(140),
     ),
     "norms": lambda x: (
         jaxseq.apply_group_norm(x, num_groups=2),
