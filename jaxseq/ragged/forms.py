@@ -132,7 +132,7 @@ class PackedForm(Form[PackedSequence]):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PaddedForm(Form[Array]):
-    x: Array
+    x: HostOrDevice
     given_lengths: HostOrDevice | None
     batch_first: bool = dataclasses.field(metadata={"static": True})
 
