@@ -8,7 +8,7 @@ equal whenever it computes the same thing, and takes those weights as inputs.
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -109,12 +109,13 @@ def _program(jaxpr: core.Jaxpr, with_rules: bool) -> Program:
         first = len(types)
         for variable in variables:
             operands[variable] = len(types)
-            types.append(Type(variable.aval.shape, variable.aval.dtype))
+            types.append(_type_of(variable))
         return tuple(range(first, len(types)))
 
     def use(atom: core.Var | core.Literal) -> Operand:
-        is_literal = isinstance(atom, core.Literal)
-        return Literal.of(atom.val, atom.aval.dtype) if is_literal else operands[atom]
+        if isinstance(atom, core.Literal):
+            return Literal.of(atom.val, _type_of(atom).dtype)
+        return operands[atom]
 
     define([*jaxpr.invars, *jaxpr.constvars])
     steps = []
@@ -142,11 +143,17 @@ def _is_abstract(sharding: object) -> bool:
     return isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 
 
+def _type_of(atom: core.Var | core.Literal) -> Type:
+    array = cast(jax.core.ShapedArray, atom.aval)
+    return Type(array.shape, array.dtype)
+
+
 def _structure(value: Any, with_rules: bool) -> Hashable:
     """A primitive's parameter, with each nested jaxpr replaced by its program."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         constants = _structure(getattr(value, "consts", ()), with_rules)
-        return _program(getattr(value, "jaxpr", value), with_rules), constants
+        jaxpr = cast(core.Jaxpr, getattr(value, "jaxpr", value))
+        return _program(jaxpr, with_rules), constants
     if isinstance(value, dict):
         # A custom derivative is a fresh function at every trace. `_gradient_rule` stands for it.
         kept = sorted(value.keys() - {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
@@ -156,7 +163,7 @@ def _structure(value: Any, with_rules: bool) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()  # It belongs to one trace, so this program equals no other.
     if isinstance(value, float | np.generic | np.ndarray | jax.Array):
-        return Literal.of(value)
+        return Literal.of(cast(ArrayLike, value))
     return value
 
 

@@ -1,5 +1,7 @@
 """`linear_scan`: the recurrence of minGRU, LRU and Mamba-style layers."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -69,20 +71,23 @@ def linear_scan(
     varies = isinstance(a, Ragged | PackedSequence) or (
         leading == 2 and getattr(a, "ndim", 0) > getattr(b, "ndim", 2) - 2
     )
-    named = {"b": b, "a": a} if varies else {"b": b}
+    named = {"b": b, "a": cast(Sequences, a)} if varies else {"b": b}
     batches = Batches.of(axes, named, lengths, batch_first=batch_first)
     b_tokens, *a_tokens = (jax.tree.leaves(form)[0] for form in batches.forms)
     token = b_tokens.shape[leading:]
     _check_tokens("b", b_tokens, leading, token)
+    constant = cast(Array, a)
     if varies:
         _check_tokens("a", a_tokens[0], leading, token)
     else:
         axes.check("a", a, "...", None)
-        _check_tokens("a", a, 0, token if jnp.ndim(a) else ())
+        _check_tokens("a", constant, 0, token if constant.ndim else ())
     if initial_state is not None:
         axes.check("initial_state", initial_state, "batch ...", None)
         _check_tokens("initial_state", initial_state, 1, token)
-    return _linear_scan(batches, None if varies else a, initial_state, reverse, implementation)
+    return _linear_scan(
+        batches, None if varies else constant, initial_state, reverse, implementation
+    )
 
 
 def _check_tokens(name: str, array: Array, leading: int, token: tuple[int, ...]) -> None:
