@@ -163,7 +163,7 @@ def _structure(value: Any, with_rules: bool) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()  # It belongs to one trace, so this program equals no other.
     if isinstance(value, float | np.generic | np.ndarray | jax.Array):
-        return Literal.of(cast(ArrayLike, value))
+        return Literal.of(cast(jax.Array, value))
     return value
 
 

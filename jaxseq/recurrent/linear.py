@@ -1,6 +1,6 @@
 """`linear_scan`: the recurrence of minGRU, LRU and Mamba-style layers."""
 
-from typing import cast
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -71,12 +71,12 @@ def linear_scan(
     varies = isinstance(a, Ragged | PackedSequence) or (
         leading == 2 and getattr(a, "ndim", 0) > getattr(b, "ndim", 2) - 2
     )
-    named = {"b": b, "a": cast(Sequences, a)} if varies else {"b": b}
+    named = {"b": b, "a": typing.cast(Sequences, a)} if varies else {"b": b}
     batches = Batches.of(axes, named, lengths, batch_first=batch_first)
     b_tokens, *a_tokens = (jax.tree.leaves(form)[0] for form in batches.forms)
     token = b_tokens.shape[leading:]
     _check_tokens("b", b_tokens, leading, token)
-    constant = cast(Array, a)
+    constant = typing.cast(Array, a)
     if varies:
         _check_tokens("a", a_tokens[0], leading, token)
     else:
