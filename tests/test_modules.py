@@ -54,7 +54,8 @@ def differ(first, second):
 
 
 def test_every_module_is_tested_in_both_apis():
-    assert set(jaxseq.nn.__all__) == set(jaxseq.linen.__all__) == {*MODULES, *CELLS, "CRF", "MLP"}
+    elsewhere = {"BatchNorm", "Conv", "CRF", "GroupNorm", "MLP"}
+    assert set(jaxseq.nn.__all__) == set(jaxseq.linen.__all__) == {*MODULES, *CELLS, *elsewhere}
 
 
 @pytest.mark.quick

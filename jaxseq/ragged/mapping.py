@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxseq.core.backends import Implementation, exporter
 from jaxseq.core.checks import is_traced
 from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import known
-from jaxseq.ragged.segments import arange
+from jaxseq.ragged.segments import arange, poison
 from jaxseq.ragged.tokenwise import chunks
 from jaxseq.ragged.tokenwise.graph import Graph, MixesRowsError, Rows
 from jaxseq.ragged.tokenwise.program import FixedSizeError, compile_graph
@@ -28,11 +28,15 @@ def map_rows(
     fn: Callable[..., T],
     rows: Sequence[Array],
     total: Int[Array, ""] | int,
+    valid: Bool[Array, ""] | None = None,
     *,
     caller: str = "Ragged.map",
     implementation: Implementation = "auto",
 ) -> T:
-    """Returns the pytree `fn(*rows)`, with zeros in all but the first `total` rows."""
+    """Returns the pytree `fn(*rows)`, with zeros in all but the first `total` rows.
+
+    If `valid` is given and false, the results are NaN.
+    """
     capacity = rows[0].shape[0]
     staged = is_traced(jax.lax.neg(0))  # Under jit even this is not computed yet.
     try:
@@ -40,7 +44,7 @@ def map_rows(
             # An error may come from a closure over an array with an entry for each row.
             with contextlib.suppress(TypeError, ValueError):
                 results, _ = _call(caller, fn, _fill(rows, total, size))
-                return _clear(results, total, capacity)
+                return _clear(results, total, valid, capacity)
         results, traced = _call(caller, fn, _fill(rows, total, capacity))
     except MixesRowsError as error:
         error.args = (f"{caller}: {error}",)
@@ -51,11 +55,11 @@ def map_rows(
             program, weights, xs = compile_graph(*traced)
             originals = {id(node.value): x for node, x in zip(traced[2], rows, strict=True)}
             xs = [originals.get(id(x), x) for x in xs]
-            tokens = chunks.Tokens(program, weights, xs, jnp.asarray(total))
+            tokens = chunks.Tokens(program, weights, xs, jnp.asarray(total), valid)
             return jax.tree.unflatten(
                 jax.tree.structure(results), _in_chunks(tokens, implementation)
             )
-    return _clear(results, total, capacity)
+    return _clear(results, total, valid, capacity)
 
 
 def _call(caller: str, fn: Callable[..., T], rows: Sequence[Array]) -> tuple[T, Any]:
@@ -131,13 +135,14 @@ def _fill(rows: Sequence[Array], total: Array | int, size: int) -> list[Array]:
 
 
 @compiled("size")
-def _clear(results: T, total: Array | int, size: int) -> T:
+def _clear(results: T, total: Array | int, valid: Array | None, size: int) -> T:
     def extend(y: Array) -> Array:
         y = chunks.clear_spare_rows(arange(y.shape[0]) < total, y)
         missing = size - y.shape[0]
         return y if missing == 0 else jnp.pad(y, [(0, missing)] + [(0, 0)] * (y.ndim - 1))
 
-    return jax.tree.map(extend, results)
+    results = jax.tree.map(extend, results)
+    return results if valid is None else poison(results, valid)
 
 
 @compiled("implementation")

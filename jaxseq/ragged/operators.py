@@ -129,9 +129,9 @@ class TokenArray(Structure):
 
         def wrap(result: Array) -> TokenArray:
             axes.check("fn(...)", result, "rows ...", None)
-            return with_tokens(self, result if valid is True else _poison(result, valid), lengths)
+            return with_tokens(self, result, lengths)
 
-        return jax.tree.map(wrap, map_rows(fn, rows, total))
+        return jax.tree.map(wrap, map_rows(fn, rows, total, None if valid is True else valid))
 
 
 def same_lengths(both: str, first: Structure, second: Structure) -> HostOrDevice:
@@ -156,9 +156,6 @@ def _count_tokens(x: Structure) -> tuple[Any, Any]:
 def _count_traced(x: Structure) -> tuple[Array, Array]:
     segments = segments_of(x)
     return segments.total, segments.valid
-
-
-_poison = compiled()(poison)
 
 
 def _apply_binary(op: Callable[[Any, Any], Any], x: R, other: Any, reflected: bool) -> R:

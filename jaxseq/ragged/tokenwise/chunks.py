@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxseq.core.autodiff import floats, pull_back
 from jaxseq.core.backends import Backend, Kernel, Operation
 from jaxseq.core.loops import after, count_blocks, most_of_any_example, repeat
 from jaxseq.core.numerics import accumulation_dtype, add_trees, cast_like, zeros_like
-from jaxseq.ragged.segments import arange, select_rows
+from jaxseq.ragged.segments import arange, peek_rows, poison, select_rows
 from jaxseq.ragged.tokenwise.program import Program
 
 T = TypeVar("T")
@@ -29,6 +29,8 @@ class Tokens(NamedTuple):
     weights: list[Array]
     xs: list[Array]
     total: Int[Array, ""]
+    valid: Bool[Array, ""] | None
+    """If false, the results are NaN. In a chunk that costs nothing, unlike a pass of its own."""
 
 
 def fill_spare_rows(live: Array, xs: Sequence[Array]) -> list[Array]:
@@ -42,15 +44,17 @@ def clear_spare_rows(live: Array, tree: T) -> T:
 
 
 def _run(
-    program: Program, live: Array, weights: list[Array], xs: list[Array], saved: Any = None
+    tokens: Tokens, live: Array, saved: list[Array] | None = None
 ) -> tuple[list[Array], list[Array]]:
-    outputs, products = program(live.shape[0], [*weights, *fill_spare_rows(live, xs)], saved)
-    return clear_spare_rows(live, outputs), products
+    arguments = [*tokens.weights, *fill_spare_rows(live, tokens.xs)]
+    outputs, products = tokens.program(live.shape[0], arguments, saved)
+    outputs = clear_spare_rows(live, outputs)
+    return outputs if tokens.valid is None else poison(outputs, tokens.valid), products
 
 
-def _pull(program: Program, live: Array, inputs: Any, saved: Any, cotangents: Any) -> Any:
-    """The cotangents of the weights and rows in `inputs`."""
-    return pull_back(lambda w, xs: _run(program, live, w, xs, saved)[0], inputs, cotangents)
+def _pull(tokens: Tokens, live: Array, saved: list[Array], cotangents: list[Array]) -> Tokens:
+    """The cotangents of the weights and rows."""
+    return pull_back(lambda tokens: _run(tokens, live, saved)[0], (tokens,), cotangents)[0]
 
 
 def _live(tokens: Tokens) -> Array:
@@ -61,30 +65,28 @@ class Reference(Backend[Tokens, list[Array]]):
     """The whole buffer at once, differentiated by JAX."""
 
     def __call__(self, inputs: Tokens) -> list[Array]:
-        return _run(inputs.program, _live(inputs), inputs.weights, inputs.xs)[0]
+        return _run(inputs, _live(inputs))[0]
 
 
 class Accelerator(Kernel[Tokens, list[Array]]):
     """The whole buffer at once, since each trip of a loop would wait for the host."""
 
     def forward(self, inputs: Tokens, save: bool) -> tuple[list[Array], Any]:
-        outputs, products = _run(inputs.program, _live(inputs), inputs.weights, inputs.xs)
+        outputs, products = _run(inputs, _live(inputs))
         return outputs, products if save else []
 
     def backward(self, inputs: Tokens, outputs: Any, saved: Any, cotangents: Any) -> Any:
-        program, weights, xs, _ = inputs
-        d_weights, d_xs = _pull(program, _live(inputs), (weights, xs), saved, cotangents)
-        return floats(inputs)._replace(weights=d_weights, xs=d_xs)
+        return _pull(inputs, _live(inputs), saved, cotangents)
 
 
 class Cpu(Kernel[Tokens, list[Array]]):
     """A chunk goes through the whole program while it is in cache, and again for its gradient."""
 
     def forward(self, inputs: Tokens, save: bool) -> tuple[list[Array], Any]:
-        program, weights, xs, total = inputs
+        program, _, xs, total, _ = inputs
 
         def run_rows(rows: Array, xs: list[Array]) -> tuple[list[Array], list[Array]]:
-            outputs, products = _run(program, rows < total, weights, xs)
+            outputs, products = _run(inputs._replace(xs=xs), rows < total)
             return outputs, products if save else []
 
         def run_chunk(chunks: _Chunks, index: Array, results: Any) -> Any:
@@ -97,7 +99,7 @@ class Cpu(Kernel[Tokens, list[Array]]):
         return results
 
     def backward(self, inputs: Tokens, outputs: Any, saved: Any, cotangents: Any) -> Any:
-        program, weights, xs, total = inputs
+        program, weights, xs, total, _ = inputs
         # This pass holds more of each row, so only middling chunks stay in cache.
         chunks = _even_chunks(program.rows, most_of_any_example(total))
 
@@ -106,10 +108,8 @@ class Cpu(Kernel[Tokens, list[Array]]):
             # Rows that two chunks share count for the earlier one.
             own = (index * chunks.size <= rows) & (rows < total)
             x, kept, d_y = _read((xs, saved, cotangents), start, chunks.size)
-            d_weights, d_x = _pull(
-                program, rows < total, (weights, x), kept, clear_spare_rows(own, d_y)
-            )
-            return add_trees(carry[0], d_weights), _write(carry[1], start, d_x)
+            d = _pull(inputs._replace(xs=x), rows < total, kept, clear_spare_rows(own, d_y))
+            return add_trees(carry[0], d.weights), _write(carry[1], start, d.xs)
 
         sums = zeros_like(floats(weights), accumulation_dtype)
         carry = sums, after(cotangents, zeros_like(floats(xs)))
@@ -151,8 +151,8 @@ def _forward_chunks(rows: int, total: Array) -> list[_Chunks]:
 
 
 def _read(tree: T, start: Array, size: int) -> T:
-    read = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-    return jax.tree.map(lambda leaf: read(leaf, start, size), tree)
+    # XLA would fuse a dynamic slice into the arithmetic after it, which would then not vectorise.
+    return jax.tree.map(lambda leaf: peek_rows(leaf, start + arange(size)), tree)
 
 
 def _write(buffers: T, start: Array, values: T) -> T:
