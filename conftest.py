@@ -32,6 +32,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile with the optimisations and the precision that users have, which is slower",
     )
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run the slow variants of other tests"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("It runs with --exhaustive.")
 
 
 def pytest_configure(config):
@@ -40,6 +48,7 @@ def pytest_configure(config):
     jax.config.update("jax_default_matmul_precision", "highest")
     # Tests are small, so their time is the compiler's.
     jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
     if jax.__version__.startswith("0.10."):  # Later versions may not know these flags.
         quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"

@@ -43,8 +43,8 @@ SIZES = st.integers(0, 70) | st.sampled_from([15, 16, 17, 31, 32, 33, 63, 64, 65
     ("options", "reach"),
     [
         ({}, (99, 99)),
-        ({"is_causal": True}, (99, 0)),
-        ({"window": (20, 3)}, (20, 3)),
+        pytest.param({"is_causal": True}, (99, 0), marks=pytest.mark.exhaustive),
+        pytest.param({"window": (20, 3)}, (20, 3), marks=pytest.mark.exhaustive),
         ({"window": 5, "is_causal": True}, (5, 0)),
         ({"dropout_rate": 0.3}, None),
     ],

@@ -14,7 +14,7 @@ from jax import lax
 
 import jaxseq
 from jaxseq import Ragged
-from tests.contract.cases import CASES, INTEGER_CASES, WIDTH, Given
+from tests.contract.cases import CASES, INTEGER_CASES, VARIANTS, WIDTH, Given
 from tests.contract.harness import inputs
 from tests.helpers import assert_close, normal, randomised, run_onnx
 
@@ -149,7 +149,13 @@ BATCHES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES + INTEGER_CASES, ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(x, id=x.name, marks=[pytest.mark.exhaustive] * (x.name in VARIANTS))
+        for x in CASES + INTEGER_CASES
+    ],
+)
 def test_every_layer_and_operation(case):
     params = case.init()
     # JAX takes a symbolic size for at least 1, so a tiny strided result may lack a spare row.
@@ -180,7 +186,7 @@ def test_every_layer_and_operation(case):
 
 
 @pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU"])
-@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize("use_bias", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_built_in_cells_become_native_nodes(kind, use_bias):
     init = getattr(jaxseq, f"init_{kind.lower()}")
     params = randomised(init, WIDTH, 3, num_layers=2, bidirectional=True, use_bias=use_bias)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import jaxseq
@@ -85,6 +86,7 @@ def check(case):
         )
 
 
+@pytest.mark.exhaustive
 def test_the_operators_own_cases():
     with warnings.catch_warnings(action="ignore"):
         cases = [parse(x) for x in collect_testcases("Attention") if "expanded" not in x.name]

@@ -46,7 +46,10 @@ def compare(kind, lengths, given, *, layers=1, **options):
 
 @pytest.mark.parametrize(
     ("kind", "bias", "bidirectional", "batch_first"),
-    list(itertools.product(KINDS, *[[True, False]] * 3)),
+    [
+        pytest.param(kind, *flags, marks=[pytest.mark.exhaustive] * (len(set(flags)) > 1))
+        for kind, *flags in itertools.product(KINDS, *[[True, False]] * 3)
+    ],
 )
 def test_stacks_match_pytorch(kind, bias, bidirectional, batch_first):
     options = {"bias": bias, "bidirectional": bidirectional, "batch_first": batch_first}

@@ -340,6 +340,11 @@ CASES = [
     _operation("arithmetic", _arithmetic, lambda: normal(0, WIDTH, WIDTH)),
 ]
 
+VARIANTS = {"rnn", "gru", "self_attention", "cross_attention", "encoder", "transformer"}
+VARIANTS |= {"cached_attention", "cached_decoder", "ctc_align", "ctc_beam"}
+"""These are slow to compile and share most of their code with other cases. Unless the run is
+exhaustive, they skip the tests that each compile them under one more transform."""
+
 INTEGER_CASES = [
     _operation("erase", lambda _, a, b: _embedded(jaxseq.sequence_erase(_ids(a), [1]))),
     _operation("enumerate", lambda _, a, b: _embedded(jaxseq.sequence_enumerate(_ids(a), 2))),

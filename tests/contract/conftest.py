@@ -1,10 +1,10 @@
 import jax
 import pytest
 
-from tests.contract.cases import CASES, INTEGER_CASES
+from tests.contract.cases import CASES, INTEGER_CASES, VARIANTS
 from tests.contract.harness import compiled
 
-QUICK = {"lstm", "decoder", "crf", "pool"}
+QUICK = {"lstm", "modern_encoder", "pool"}
 
 
 def _parameter(case):
@@ -18,6 +18,13 @@ def case(request):
     yield request.param
     compiled.cache_clear()
     jax.clear_caches()
+
+
+@pytest.fixture
+def transformed(case, request):
+    """For a test that compiles its case under one more transform."""
+    if case.name in VARIANTS and not request.config.getoption("--exhaustive"):
+        pytest.skip("It runs with --exhaustive.")
 
 
 @pytest.fixture

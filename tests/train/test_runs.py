@@ -71,6 +71,7 @@ def test_sigterm_stops_a_run_with_a_coordinator(tmp_path):
         assert process.wait(timeout=240) == -signal.SIGTERM
 
 
+@pytest.mark.exhaustive
 def test_two_processes_train_like_one_device(tmp_path):
     cluster = hosts_options(2)
     settings = ("train.batch_size=500",)  # One batch, however it is dealt.
