@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,9 @@ def main() -> None:
     path = _ROOT / "results" / f"{machine['platform']}.json"
     results = json.loads(path.read_text()) if path.exists() else {"machine": machine, "rows": {}}
     if any(results["machine"][key] != machine[key] for key in ("name", "versions")):
-        results = {"machine": machine, "rows": {}}
+        # The race's floors and chart belong to one machine. Other rows name their own.
+        kept = {x: y for x, y in results["rows"].items() if ROWS[x].suite not in ("race", "gpu")}
+        results = {"machine": machine, "rows": kept}
     results["machine"]["peak"] = max(results["machine"]["peak"], machine["peak"])
     for _ in _measure(arguments.chosen, arguments.only, results):
         if arguments.write:
@@ -58,6 +61,9 @@ def main() -> None:
 
 def _measure(chosen: list[str], only: list[str] | None, results: dict[str, Any]) -> Iterator[None]:
     """Fills in `results`, and yields after each figure."""
+    described = subprocess.run(["git", "describe", "--always"], cwd=_ROOT, capture_output=True)
+    commit = described.stdout.decode().strip()  # It is empty outside a checkout.
+    origin = results["machine"]["name"] + (commit and f", at commit {commit}")
     with contextlib.closing(Race()) as race:
         for name, row in ROWS.items():
             for mode in row.modes if {name, row.suite} & set(chosen) else ():
@@ -68,7 +74,7 @@ def _measure(chosen: list[str], only: list[str] | None, results: dict[str, Any])
                         ", ".join(f"{x} {t:.4g}" for x, t in ms.items()),
                         flush=True,
                     )
-                    results["rows"].setdefault(name, {})[mode] = result
+                    results["rows"].setdefault(name, {})[mode] = result | {"origin": origin}
                     yield
     for name, measure in costs.COSTS.items() if "costs" in chosen else ():
         results.setdefault("costs", {})[name] = cost = _alone(measure)

@@ -1,6 +1,7 @@
 """Turns results into the tables and the chart of the docs."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,10 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
         "",
         f"![Speed-up over the fastest peer]({stem}.svg)",
         *_race(results),
+        *_origins(results, "race", "gpu"),
         *_interfaces(results),
         *_models(results),
+        *_origins(results, "models"),
     ]
     for suite, title in _TITLES.items():
         lines += _table(
@@ -44,6 +47,7 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
             "Row|Mode|jaxseq|Fastest peer|Speed-up",
             [_cells(*x) for x in _select(results, suite)],
         )
+        lines += _origins(results, suite)
     lines += _profiles(results)
     lines += _table(
         "Compile time and memory", "What|Cost", [list(x) for x in results.get("costs", {}).items()]
@@ -56,6 +60,18 @@ def _select(results: dict[str, Any], *suites: str) -> Iterator[tuple[str, str, d
     for name, row in ROWS.items():
         if row.suite in suites:
             yield from ((name, mode, x) for mode, x in results["rows"].get(name, {}).items())
+
+
+def _origins(results: dict[str, Any], *suites: str) -> list[str]:
+    """Says where a table's rows were measured, and names those that differ from most."""
+    names = defaultdict(list)
+    for name, _, result in _select(results, *suites):
+        names[result["origin"]].append(name)
+    if not names:
+        return []
+    usual, *others = sorted(names, key=lambda origin: -len(names[origin]))
+    exceptions = (f"; {', '.join(dict.fromkeys(names[x]))} on {x}" for x in others)
+    return ["", f"Measured on {usual}{''.join(exceptions)}."]
 
 
 def _number(value: float) -> str:
