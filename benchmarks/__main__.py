@@ -64,27 +64,32 @@ def _measure(chosen: list[str], only: list[str] | None, results: dict[str, Any])
     described = subprocess.run(["git", "describe", "--always"], cwd=_ROOT, capture_output=True)
     commit = described.stdout.decode().strip()  # It is empty outside a checkout.
     origin = results["machine"]["name"] + (commit and f", at commit {commit}")
+    names = [name for name, row in ROWS.items() if {name, row.suite} & set(chosen)]
     with contextlib.closing(Race()) as race:
-        for name, row in ROWS.items():
-            for mode in row.modes if {name, row.suite} & set(chosen) else ():
-                if result := race.run(name, mode, only):
-                    ms = result["ms"]
-                    print(
-                        f"{name} {mode}: {speed_up(ms):.2f}x;",
-                        ", ".join(f"{x} {t:.4g}" for x, t in ms.items()),
-                        flush=True,
-                    )
-                    results["rows"].setdefault(name, {})[mode] = result | {"origin": origin}
-                    yield
+        for name, mode in _in_turn(race, names, only):
+            if result := race.run(name, mode, only):
+                times = ", ".join(f"{x} {t:.4g}" for x, t in result["ms"].items())
+                print(f"{name} {mode}: {speed_up(result['ms']):.2f}x; {times}", flush=True)
+                results["rows"].setdefault(name, {})[mode] = result | {"origin": origin}
+                yield
     for name, measure in costs.COSTS.items() if "costs" in chosen else ():
         results.setdefault("costs", {})[name] = cost = _alone(measure)
         print(f"{name}: {cost}", flush=True)
         yield
 
 
+def _in_turn(race: Race, names: list[str], only: list[str] | None) -> Iterator[tuple[str, str]]:
+    """Each row and mode. A GPU's memory holds all its rows at once, in one mode."""
+    on_gpu = [name for name in names if ROWS[name].suite == "gpu"]
+    yield from ((name, mode) for name in names if name not in on_gpu for mode in ROWS[name].modes)
+    for mode in "infer", "train":
+        race.prepare(on_gpu, mode, only)
+        yield from ((name, mode) for name in on_gpu)
+
+
 def _alone(fn: Callable[[], Any]) -> Any:
     with contextlib.closing(Race()) as race:
-        return race.ask(OURS, fn)
+        return race.submit(OURS, fn).result()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import statistics
 import time
 import timeit
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ from benchmarks.rows import OURS, ROWS, SORTED
 from benchmarks.workloads import Runner
 
 _TURN_SECONDS = 0.1
-_runners: dict[str, Runner] = {}
+Job = tuple[str, str, str]
+"""A row, a mode and a contender."""
+_runners: dict[Job, Runner] = {}
 
 
 class Race:
@@ -25,25 +27,46 @@ class Race:
     def __init__(self) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share one GPU.
         self._processes: dict[str, ProcessPoolExecutor] = {}
+        self._ahead: dict[Job, tuple[str, Future[Any]]] = {}
 
-    def ask(self, contender: str, fn: Any, *args: Any) -> Any:
-        if contender not in self._processes:
-            self._processes[contender] = ProcessPoolExecutor(
-                1, multiprocessing.get_context("spawn")
-            )
-        return self._processes[contender].submit(fn, *args).result()
+    def submit(self, process: str, fn: Any, *args: Any) -> Future[Any]:
+        if process not in self._processes:
+            self._processes[process] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        return self._processes[process].submit(fn, *args)
+
+    def prepare(self, names: list[str], mode: str, only: list[str] | None = None) -> None:
+        """Warms these rows up side by side. On a GPU, compiling takes far longer than timing."""
+        self.close()
+        jobs = [(name, mode, x) for name in names for x in _contenders(name, only)]
+        in_torch = [job for job in jobs if ROWS[job[0]].contenders[job[2]].startswith("pytorch")]
+        in_jax = [job for job in jobs if job not in in_torch]
+        cores = os.cpu_count() or 1
+        for library, share, count in ("torch", in_torch, cores // 4), ("jax", in_jax, cores - 2):
+            for index, job in enumerate(share):
+                process = f"{library} {index % max(count, 1)}"
+                self._ahead[job] = process, self.submit(process, _prepare, job, np.inf, True)
+        wait(future for _, future in self._ahead.values())
 
     def run(self, name: str, mode: str, only: list[str] | None = None) -> dict[str, Any] | None:
         """Returns each contender's median milliseconds for a batch, and its seconds to compile."""
-        row = ROWS[name]
-        for idle in self._processes.keys() - row.contenders.keys():  # Large rows need the memory.
-            self._processes.pop(idle).shutdown()
+        row, homes = ROWS[name], {}
+        if row.suite != "gpu":  # Large rows need the memory.
+            for idle in self._processes.keys() - row.contenders.keys():
+                self._processes.pop(idle).shutdown()
         ready, to_beat = {}, np.inf
-        for contender in (x for x in row.contenders if not only or x in only):
-            limit = 3 * to_beat if is_peer(contender) else np.inf
-            if result := self.ask(contender, _prepare, name, mode, contender, limit):
+        for contender in _contenders(name, only):
+            job, limit = (name, mode, contender), 3 * to_beat if is_peer(contender) else np.inf
+            homes[contender], future = self._ahead.pop(job, None) or (
+                contender,
+                self.submit(contender, _prepare, job, limit, False),
+            )
+            if result := future.result():
                 ready[contender], seconds = result[:2], result[2]
                 to_beat = min(to_beat, seconds) if is_peer(contender) else to_beat
+
+        def ask(contender: str, fn: Any) -> Any:
+            return self.submit(homes[contender], fn, (name, mode, contender)).result()
+
         if OURS not in ready:
             return None
         if not row.workload.dropout:
@@ -55,16 +78,20 @@ class Race:
                 # More rounds cannot make a peer that is this far behind the fastest.
                 if not (seen and is_peer(contender) and min(seen) > 2 * best):
                     time.sleep(0.05)  # The last one's threads are still spinning.
-                    seen.append(self.ask(contender, _time))
+                    seen.append(ask(contender, _time))
         milliseconds = {contender: 1e3 * statistics.median(x) for contender, x in times.items()}
         result = {"ms": milliseconds, "first_call_seconds": ready[OURS][0]}
         if speed_up(milliseconds) < 1:
-            result["profile"] = self.ask(OURS, _profile)
+            result["profile"] = ask(OURS, _profile)
         return result
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.shutdown()
+        while self._processes:
+            self._processes.popitem()[1].shutdown()
+
+
+def _contenders(name: str, only: list[str] | None) -> list[str]:
+    return [x for x in ROWS[name].contenders if not only or x in only]
 
 
 def is_peer(contender: str) -> bool:
@@ -90,9 +117,12 @@ def _check(name: str, digests: dict[str, Any], dtype: str) -> None:
                 raise AssertionError(f"{name}: {contender} differs from {OURS} by {error:.2g}.")
 
 
-def _prepare(name: str, mode: str, contender: str, limit: float) -> tuple[float, Any, float] | None:
+def _prepare(job: Job, limit: float, keep_others: bool) -> tuple[float, Any, float] | None:
     """Warms a contender up, unless its first batch takes more than `limit` seconds when warm."""
     warnings.simplefilter("ignore")
+    if not keep_others:
+        _runners.clear()
+    name, mode, contender = job
     row = ROWS[name]
     module, function = row.contenders[contender].split(".")
     try:
@@ -102,7 +132,7 @@ def _prepare(name: str, mode: str, contender: str, limit: float) -> tuple[float,
         return None
     if (runner := build(*row.arguments, row.workload, mode == "train")) is None:
         return None
-    _runners["current"], warm_up = runner, runner.calls[runner.warm_up]
+    _runners[job], warm_up = runner, runner.calls[runner.warm_up]
     if not warm_up:
         return 0.0, None, np.inf
     began, result = time.perf_counter(), warm_up[0]()
@@ -114,16 +144,16 @@ def _prepare(name: str, mode: str, contender: str, limit: float) -> tuple[float,
     return first_call, runner.digest and np.asarray(runner.digest(result), np.float64), seconds
 
 
-def _profile() -> dict[str, float] | None:
+def _profile(job: Job) -> dict[str, float] | None:
     import jax  # The other contenders' processes do without it.
 
     from benchmarks.profile import profile
 
-    return profile(_runners["current"].calls) if jax.default_backend() == "cpu" else None
+    return profile(_runners[job].calls) if jax.default_backend() == "cpu" else None
 
 
-def _time() -> float:
-    calls = _runners["current"].calls
+def _time(job: Job) -> float:
+    calls = _runners[job].calls
     began = time.perf_counter()
     count = 0
     while count == 0 or time.perf_counter() - began < _TURN_SECONDS:

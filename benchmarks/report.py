@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.race import fastest_peer, speed_up
+from benchmarks.race import fastest_peer, is_peer, speed_up
 from benchmarks.rows import CUDNN, INTERFACES, OURS, ROWS, SORTED
 
 _TITLES = {
@@ -37,6 +37,7 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
         f"![Speed-up over the fastest peer]({stem}.svg)",
         *_race(results),
         *_origins(results, "race", "gpu"),
+        *_gpu_peers(results),
         *_interfaces(results),
         *_models(results),
         *_origins(results, "models"),
@@ -106,6 +107,16 @@ def _race(results: dict[str, Any]) -> list[str]:
     )
     header = "Row|Mode|jaxseq|Fastest peer|Speed-up|Hand-sorted|Floor|First call, s"
     return [*_table("The race", header, rows), "", f"Geometric means: {summary}."]
+
+
+def _gpu_peers(results: dict[str, Any]) -> list[str]:
+    race = list(_select(results, "gpu"))
+    peers = list(dict.fromkeys(x for *_, result in race for x in result["ms"] if is_peer(x)))
+    rows = [
+        [name, mode, *(_number(x["ms"][who]) if who in x["ms"] else "" for who in (OURS, *peers))]
+        for name, mode, x in race
+    ]
+    return _table("Every peer", "|".join(["Row", "Mode", OURS, *peers]), rows)
 
 
 def _interfaces(results: dict[str, Any]) -> list[str]:
