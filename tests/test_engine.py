@@ -58,6 +58,29 @@ def test_static_loops_hold_every_token_of_a_bounded_batch(batch, bound, data):
     assert_close(with_gradients(x, state, "wide"), with_gradients(x, state, "reference"), 1e-4)
 
 
+@pytest.mark.parametrize("implementation", ["narrow", "wide"])
+@pytest.mark.parametrize("init", [jaxseq.init_lstm, jaxseq.init_gru])
+def test_a_large_buffer_saves_no_gates_and_gives_the_same_gradients(init, implementation):
+    hidden, capacity = 32, 2**15 + 1
+    params = randomised(init, 3, hidden, bidirectional=True, scale=0.2)
+    snug = ragged(0, [300, 0, 1, 17, 40], 3)
+    state = jax.tree.map(lambda x: normal(1, *x.shape), params.zero_state(5))
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def pull(capacity, implementation):
+        def loss(params, values, state):
+            x = snug.with_flat_values(values).with_capacity(capacity)
+            options = {"initial_state": state, "implementation": implementation}
+            return score(jaxseq.apply_recurrent(params, x, **options))
+
+        total, backward = jax.vjp(loss, params, snug.values, state)
+        return backward(jnp.ones_like(total)), jax.tree.leaves(backward)
+
+    gradients, saved = pull(capacity, implementation)
+    assert_close(gradients, pull(snug.capacity, "reference")[0], 1e-4)
+    assert max(x.size for x in saved) <= capacity * 2 * hidden
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("init", [jaxseq.init_rnn, jaxseq.init_lstm, jaxseq.init_gru])
 def test_streaming_equals_one_call(init):

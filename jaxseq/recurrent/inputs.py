@@ -29,7 +29,7 @@ class StagedCell(Protocol):
         """The work that needs no state, which is done for many steps at once."""
 
     def mix(self, state: State, projected: Rows) -> Rows:
-        """Returns the gates, which are saved for the backward pass. Affine in both arguments."""
+        """Returns the gates, which may be saved for the backward pass. Affine in both arguments."""
 
     def activate(self, state: State, gates: Rows) -> tuple[State, Rows]:
         """Returns `(state, output)`. The backward pass runs this again."""

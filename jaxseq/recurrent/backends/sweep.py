@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxseq.core.autodiff import floats, pull_back
 from jaxseq.core.backends import Kernel
-from jaxseq.core.loops import after
+from jaxseq.core.loops import after, known
 from jaxseq.core.numerics import accumulation_dtype, add_trees, index_tree, zeros_like
 from jaxseq.ragged.segments import merge_axes, peek_rows, put_rows, take_rows
 from jaxseq.recurrent.backends.schedule import Chunk, Plan, Schedule, Step
@@ -59,12 +59,18 @@ class SweepKernel(Kernel[Recurrence, Results]):
 def sweep_forward(
     plan: Plan, schedule: Schedule, x: Rows, direction: Direction, save: bool
 ) -> tuple[tuple[Rows, State], Rows]:
-    """Returns `(outputs, final states)` and, if `save`, every token's state and gates."""
+    """Returns `(outputs, final states)` and, if `save`, each token's state and maybe gates."""
     cell, initial, route = direction
+
+    def one_step() -> Any:
+        return advance(cell, peek_trees(initial, route[:1]), cell.project(peek_trees(x, route[:1])))
+
+    state, y, gates = jax.eval_shape(one_step)
+    save_gates = save and _worth_saving(gates, cell, route.shape[0])
 
     def step(state: State, projected: Rows) -> tuple[State, Rows]:
         state, y, gates = advance(cell, state, projected)
-        return state, (y, state, gates if save else None)
+        return state, (y, state, gates if save_gates else None)
 
     def read(chunk: Chunk) -> Rows:
         return peek_trees(x, peek_rows(route, merge_axes(chunk.rows)))
@@ -84,14 +90,11 @@ def sweep_forward(
         saved = _put(saved, chunk.live, chunk.rows, (states, gates)) if save else None
         return state, outputs, final, saved, ahead
 
-    def one_step() -> Any:
-        return advance(cell, peek_trees(initial, route[:1]), cell.project(peek_trees(x, route[:1])))
-
     def buffers(fill: Callable[..., Array], rows: int, types: Any) -> Any:
         return tree_map(lambda leaf: fill((rows, *leaf.shape[1:]), leaf.dtype), types)
 
-    state, y, gates = jax.eval_shape(one_step)
-    saved = buffers(jnp.empty, route.shape[0], (state, gates)) if save else None
+    kept = state, gates if save_gates else None
+    saved = buffers(jnp.empty, route.shape[0], kept) if save else None
     outputs = plan.postpone(x, buffers(jnp.zeros, route.shape[0], y))
     ahead = cell.project(read(schedule.chunk(0, plan.steps))) if plan.prefetch else None
     carry = buffers(jnp.zeros, plan.lanes, state), outputs, initial, saved, ahead
@@ -126,10 +129,14 @@ def sweep_backward(
         chunk = schedule.chunk(index, plan.steps)
         routed = peek_rows(route, chunk.rows)
         xs = peek_trees(x, routed)
-        gates = peek_trees(all_gates, chunk.rows)
         before = select_trees(
             chunk.first, peek_trees(initial, chunk.ids), peek_trees(states, chunk.rows - 1)
         )
+        if all_gates is None:
+            flat_state, flat_x = tree_map(merge_axes, (before, xs))
+            gates = _by_step(plan, cell.mix(flat_state, cell.project(flat_x)))
+        else:
+            gates = peek_trees(all_gates, chunk.rows)
         d_ys = tree_map(lambda d_y: take_rows(d_y, routed, chunk.live), d_outputs)
         # `mix` is affine, so any projected values will do, and they are never computed.
         back = partial(step, cell.project(index_tree(xs, 0)))
@@ -149,6 +156,16 @@ def sweep_backward(
     busy = schedule.segments.total > 0
     d_cell = tree_map(lambda d, w: jnp.where(busy, d, 0).astype(w.dtype), d_cell, floats(cell))
     return d_cell, d_initial, d_x
+
+
+def _worth_saving(gates: Rows, cell: StagedCell, rows: int) -> bool:
+    """Whether to save the `gates` of every row, or else compute them again a chunk at a time.
+
+    A large buffer is slow to clear and to fill, even where it holds no token. That outweighs a
+    product, unless each gate sums very many terms.
+    """
+    width, weights = (sum(known(x.size, 1) for x in jax.tree.leaves(y)) for y in (gates, cell))
+    return known(rows, 0) * width <= 2**22 or weights > 1024 * width
 
 
 def _pull_back_chunk(
