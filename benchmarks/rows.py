@@ -130,6 +130,10 @@ def _rows() -> dict[str, Row]:
         rows[f"{name}-vs-torch.compile"] = Row(
             "wide", workload, ours | {"torch.compile": "pytorch.compiled"}, rounds=3
         )
+        half = replace(workload, width=1024, layers=1, dtype="bfloat16")
+        rows[f"{name}-bfloat16-width-1024"] = Row(
+            "wide", half, ours | {"itself, in float32": "ours.in_float32"}, rounds=3
+        )
     rows |= {
         "greedy-decoding": _job("decode", Workload("decoder", batch=16)),
         "beam-decoding": _job("beam", Workload("decoder", batch=4)),

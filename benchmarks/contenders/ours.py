@@ -71,6 +71,10 @@ def function(workload: Workload, train: bool) -> Runner:
     return _on_ragged(workload, train, partial(pure, workload), build_module(workload).params)
 
 
+def in_float32(workload: Workload, train: bool) -> Runner:
+    return function(replace(workload, dtype="float32"), train)
+
+
 def cudnn(workload: Workload, train: bool) -> Runner:
     apply = partial(pure, workload, implementation="cudnn")
     return _on_ragged(workload, train, apply, build_module(workload).params)

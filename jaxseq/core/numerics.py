@@ -13,7 +13,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxseq.core.loops import vary_like
+from jaxseq.core.autodiff import with_backward
+from jaxseq.core.loops import known, vary_like
 
 T = TypeVar("T")
 
@@ -41,7 +42,12 @@ def cast(tree: T, dtype: DTypeLike) -> T:
 
 def product(x: Float[Array, "rows inner"], kernel: Float[Array, "inner outer"]) -> Array:
     """`x @ kernel`, multiplied in the kernel's dtype and summed in at least float32."""
-    return _product(*vary_like((x.astype(kernel.dtype), kernel), (x, kernel)))
+    operands = x.astype(kernel.dtype), kernel
+    # Only JAX's own gradient can say where a sum over an Explicit mesh axis should go.
+    explicit = any(jax.typeof(operand).sharding.mesh.explicit_axes for operand in operands)
+    if kernel.dtype == jnp.bfloat16 and not explicit:
+        return with_backward(_Bfloat16Product(), operands)
+    return _product(*vary_like(operands, operands))
 
 
 @jax.custom_jvp
@@ -60,6 +66,37 @@ def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, A
         columns = lax.platform_dependent(x.T, cpu=lax.optimization_barrier, default=lambda x: x)
         terms.append(jnp.einsum("ir,io->ro", columns, kernel_dot, preferred_element_type=y.dtype))
     return y, reduce(jnp.add, terms)
+
+
+class _Bfloat16Product:
+    """Rounds the float32 cotangent too, or else the gradient's products would run in float32.
+
+    Float16 is not treated so, because a cotangent could fall outside its range.
+    """
+
+    def forward(self, inputs: tuple[Array, Array], save: bool) -> tuple[Array, None]:
+        return _row_major(_product(*inputs)), None
+
+    def backward(
+        self, inputs: tuple[Array, Array], outputs: Array, saved: None, cotangents: Array
+    ) -> tuple[Array, Array]:
+        (x, kernel), d_y = inputs, cotangents.astype(jnp.bfloat16)
+        # For a few rows, as in a recurrent step, a copy of the kernel costs more than it gains.
+        flipped = _row_major(kernel.T) if known(x.shape[0], 0) > 64 else kernel.T
+        d_x, d_kernel = _product(d_y, flipped), _product(_row_major(x.T), d_y)
+        return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
+
+
+def _row_major(x: Array) -> Array:
+    """Keeps XLA:CPU from folding a transpose into a bfloat16 product.
+
+    A transposed operand makes it multiply in float32, and a transposed result makes it fail.
+    """
+
+    def pin(x: Array) -> Array:
+        return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+    return lax.platform_dependent(x, cpu=pin, default=lambda x: x)
 
 
 def add_bias(x: Array, bias: Array | None) -> Array:
