@@ -1,7 +1,7 @@
 """Data parallelism over the shards of a `Batcher`, on one host or several."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,19 @@ from jaxseq.ragged.segments import select_rows
 
 __all__ = ["data_mesh", "mean_over_shards", "replicate", "shard"]
 
-T = TypeVar("T")
-
 
 def data_mesh() -> Mesh:
     """A mesh `[devices]` of every host's devices. Its `size` is the number of shards to deal."""
     return Mesh(jax.devices(), ("data",), axis_types=(AxisType.Auto,))
 
 
-def shard(tree: T, mesh: Mesh) -> T:
+def shard[T](tree: T, mesh: Mesh) -> T:
     """Puts one shard of arrays `[shards, ...]` on each device. Every host passes the same."""
     _check_shards("shard", tree, mesh)
     return _place(tree, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
 
 
-def replicate(tree: T, mesh: Mesh) -> T:
+def replicate[T](tree: T, mesh: Mesh) -> T:
     """Puts a whole copy of arrays `[...]` on each device. Every host passes the same."""
     return _place(tree, NamedSharding(mesh, PartitionSpec()))
 
@@ -78,7 +76,7 @@ def _check_shards(caller: str, tree: Any, mesh: Mesh) -> None:
         axes.check(f"batch{jax.tree_util.keystr(path)}", leaf, "shards ...", None)
 
 
-def _place(tree: T, sharding: NamedSharding) -> T:
+def _place[T](tree: T, sharding: NamedSharding) -> T:
     def place(leaf: Any) -> jax.Array:
         leaf = as_array(leaf, "jaxseq.parallel", "tree")
         return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)

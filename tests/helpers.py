@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
+import pytest
 
 from jaxseq import Ragged
 
@@ -65,6 +65,7 @@ def score(tree):
 
 def run_onnx(proto):
     """Returns a function from a pytree of inputs to a list of outputs."""
+    onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     names = [x.name for x in proto.graph.input]
     return lambda args: session.run(

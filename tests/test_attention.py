@@ -27,7 +27,7 @@ def brute_force(query, key, value, before, after):
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def with_gradients(inputs, options, implementation):
     def loss(*values):
-        batches = map(Ragged.with_flat_values, inputs, values)
+        batches = map(Ragged.with_flat_values, inputs, values, strict=True)
         y = jaxseq.dot_product_attention(
             *batches, **dict(options), dropout_key=jax.random.key(0), implementation=implementation
         )

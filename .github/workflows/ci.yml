@@ -14,10 +14,10 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      # The last version becomes `python3`; the other stays on the path as `python3.13`.
+      # The last version becomes `python3`; the other stays on the path as `python3.15`.
       - uses: actions/setup-python@v5
         with:
           python-version: |
-            3.13
-            3.11
+            3.15
+            3.14
       - run: .ci/run

@@ -28,7 +28,9 @@ def session_runner(workload: Workload, models: list[bytes], batches: list[Any]) 
         feed = {x.name: array for x, array in zip(session.get_inputs(), batch, strict=False)}
         return functools.partial(session.run, None, feed)
 
-    return Runner(list(map(call, models, batches)), lambda y: y[0][mask_of(workload.lengths[0])])
+    return Runner(
+        list(map(call, models, batches, strict=True)), lambda y: y[0][mask_of(workload.lengths[0])]
+    )
 
 
 def from_pytorch(workload: Workload, train: bool) -> Runner | None:

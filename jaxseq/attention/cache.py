@@ -45,7 +45,7 @@ class KVCache(NamedTuple):
         """The keys and values as rows."""
         return merge_axes(self.keys), merge_axes(self.values)
 
-    def append(self, keys: Array, values: Array, segments: Segments) -> "KVCache":
+    def append(self, keys: Array, values: Array, segments: Segments) -> KVCache:
         """Adds the flat rows of some more tokens of each sequence."""
         lengths = self.lengths + segments.lengths
         valid = self.valid & segments.valid & jnp.all(lengths <= self.max_length)

@@ -14,7 +14,7 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes
 from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
-from jaxseq.ragged.forms import Form, SameForm, Sequences
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import Segments, arange, poison, select_rows, take_rows
 
 _Forms = tuple[Form, Form | None, Form | None]
@@ -22,7 +22,7 @@ _Scale = float | Array | None
 _TOKENS = "heads dim", "key_heads dim", "key_heads value_dim"
 
 
-def dot_product_attention(
+def dot_product_attention[SameForm: Sequences](
     query: SameForm,
     key: Sequences,
     value: Sequences,
@@ -141,7 +141,7 @@ class Opened(NamedTuple):
     valid: Array
 
     @classmethod
-    def of(cls, forms: _Forms) -> "Opened":
+    def of(cls, forms: _Forms) -> Opened:
         """Opens the result of `as_forms`."""
         query, queries = forms[0].open()
         key, keys = (query, queries) if forms[1] is None else forms[1].open()

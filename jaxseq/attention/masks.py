@@ -1,7 +1,7 @@
 """Checks the inputs of an attention, and the options that say what each query sees."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxseq.core.dropout import Noise
 from jaxseq.ragged.forms import Form, PaddedForm, Sequences, as_form, check_alike
 from jaxseq.ragged.segments import Segments
 
-Window: TypeAlias = int | tuple[int | None, int | None] | None
+type Window = int | tuple[int | None, int | None] | None
 """How many positions a query sees before and after its own: one number for both, or a pair."""
 
 
@@ -132,7 +132,7 @@ def _reach(caller: str, side: int | None) -> int | None:
     return None if int(side) >= 2**30 else int(side)
 
 
-def _check_dense(caller: str, name: str, dense: Array, kind: type, full: dict[str, Any]) -> None:
+def _check_dense(caller: str, name: str, dense: Array, kind: Any, full: dict[str, Any]) -> None:
     shape = getattr(dense, "shape", ())
     shared = {axis: 1 for axis, size in zip(full, shape, strict=False) if size == 1}
     sizes = full | shared if len(shape) == len(full) else full

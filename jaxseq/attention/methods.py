@@ -1,7 +1,7 @@
 """The methods of the attention modules, written once for NNX and Linen."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 from jax.typing import DTypeLike
@@ -13,10 +13,7 @@ from jaxseq.attention.projections import AttentionParams
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths
 from jaxseq.core.options import options_for
-from jaxseq.ragged.forms import SameForm, Sequences
-
-Parts = TypeVar("Parts")
-T = TypeVar("T")
+from jaxseq.ragged.forms import Sequences
 
 
 class RandomStreams(Protocol):
@@ -25,7 +22,7 @@ class RandomStreams(Protocol):
     def __getattr__(self, name: str) -> Callable[[], jax.Array]: ...
 
 
-class Methods(Generic[Parts]):
+class Methods[Parts]:
     """What a Flax module must supply for its methods to call the pure functions."""
 
     batch_first: bool
@@ -46,14 +43,14 @@ class Methods(Generic[Parts]):
         """
         raise NotImplementedError
 
-    def _run(self, fn: Callable[..., T], given: Mapping[str, Any], *args: Any) -> T:
+    def _run[T](self, fn: Callable[..., T], given: Mapping[str, Any], *args: Any) -> T:
         """Calls `fn` with the options in `given`, and the module's own."""
         own = {name: getattr(self, name) for name in ("batch_first", "dtype", "implementation")}
         return fn(*args, **options_for(fn, {**given, **own}))
 
 
 class AttentionMethods(Methods[AttentionParams]):
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         query: SameForm,
         key: Sequences | None = None,
@@ -93,7 +90,7 @@ class AttentionMethods(Methods[AttentionParams]):
         """Returns room for `[batch, max_length]` tokens."""
         return init_attention_cache(self._parts_for([]), batch, max_length, dtype=self.dtype)
 
-    def step(
+    def step[SameForm: Sequences](
         self,
         cache: KVCache,
         x: SameForm,

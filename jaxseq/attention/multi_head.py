@@ -19,14 +19,14 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import compiled_unless_swapped, parts_dtype, prepare
-from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form
+from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.mapping import map_rows
 from jaxseq.ragged.segments import Segments, select_rows
 
 _TOKENS = "features", "key_features", "value_features"
 
 
-def apply_attention(
+def apply_attention[SameForm: Sequences](
     params: AttentionParams,
     query: SameForm,
     key: Sequences | None = None,
@@ -112,7 +112,7 @@ def attention_weights(
     )
 
 
-def step_attention(
+def step_attention[SameForm: Sequences](
     params: AttentionParams,
     cache: KVCache,
     x: SameForm,

@@ -79,7 +79,7 @@ class _Frequencies(NamedTuple):
     remainder: Float[Array | np.ndarray, " pairs"]
 
     @classmethod
-    def of(cls, radians: Array | np.ndarray) -> "_Frequencies":
+    def of(cls, radians: Array | np.ndarray) -> _Frequencies:
         if is_traced(radians):
             return _split_traced(jnp.asarray(radians))
         radians = np.asarray(radians, np.float64)

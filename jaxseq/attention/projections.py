@@ -103,7 +103,7 @@ class Layout(NamedTuple):
         self, projection: Callable[[str, tuple[int, int]], TokenWise], dropout: Noise
     ) -> AttentionParams:
         """Gets each part from `projection(name, shape)`."""
-        query, key, value, output = map(projection, PROJECTIONS, self.shapes)
+        query, key, value, output = map(projection, PROJECTIONS, self.shapes, strict=True)
         return AttentionParams(query, key, value, output, *self.settings, dropout)
 
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.core.program import Literal, Operand, Program, Step, read, trace
 from jaxseq.ragged.segments import arange, select_rows
 
-ScoreMod: TypeAlias = Callable[[Array, Array, Array, Array], Array]
+type ScoreMod = Callable[[Array, Array, Array, Array], Array]
 """`(score, head, query_position, key_position) -> score`, on scalars.
 
 It returns minus infinity to hide a key."""
@@ -45,7 +45,7 @@ class TracedScoreMod:
     program: Program = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, caller: str, fn: ScoreMod, dtype: jnp.dtype, inputs: object) -> "TracedScoreMod":
+    def of(cls, caller: str, fn: ScoreMod, dtype: jnp.dtype, inputs: object) -> TracedScoreMod:
         """Traces `fn` for tokens of `dtype`. Under `shard_map`, its arguments vary as `inputs`."""
         if not callable(fn):
             raise TypeError(f"{caller}: `score_mod` must be a function, got {type(fn).__name__}.")
@@ -66,7 +66,7 @@ class TracedScoreMod:
         program, weights = trace(checked, *args)
         return cls(weights, program)
 
-    def prepare(self) -> "TracedScoreMod":
+    def prepare(self) -> TracedScoreMod:
         """Runs the steps that need only the weights, so that no tile repeats them.
 
         The new weights are at least float32, in which their gradients are then summed.
@@ -211,7 +211,7 @@ def _run_step(
     for axis in reversed(range(4)):
         if leading[axis] != 1:
             mapped = jax.vmap(mapped, [None if axis in axes else 0 for axes in shared])
-    results = mapped(*map(jnp.squeeze, inputs, shared))
+    results = mapped(*map(jnp.squeeze, inputs, shared, strict=True))
     absent = [axis for axis in range(4) if leading[axis] == 1]
     return [_widen(jnp.expand_dims(y, absent)) for y in results]
 

@@ -28,7 +28,7 @@ class Spans(NamedTuple):
     def ends(self) -> Int[Array, " batch"]:
         return self.starts + self.lengths
 
-    def take(self, ids: Array) -> "Spans":
+    def take(self, ids: Array) -> Spans:
         """The spans of the sequences `ids`. One that is out of range is empty."""
         return Spans(take_rows(self.starts, ids), take_rows(self.lengths, ids))
 
@@ -103,7 +103,7 @@ class Strip(NamedTuple):
     rows: Int[Array, "tiles size"]
 
     @classmethod
-    def of(cls, spans: Spans, first: Array, size: int) -> "Strip":
+    def of(cls, spans: Spans, first: Array, size: int) -> Strip:
         """`size` tokens from position `first` of each span."""
         starts, lengths = spans.starts[:, None], spans.lengths[:, None]
         positions = first[:, None] + arange(size)[None, :]

@@ -17,7 +17,7 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import add_bias, cast, compute_dtype, unbox
 from jaxseq.ragged.array import Ragged
-from jaxseq.ragged.forms import Form, SameForm
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import select_rows
 
 CONVOLUTION: Operation[Convolution, Array] = Operation(
@@ -117,7 +117,7 @@ def _check_groups(caller: str, groups: int, **widths: int) -> None:
             raise ValueError(f"{caller}: {groups} groups do not divide {name}={width}.")
 
 
-def apply_conv(
+def apply_conv[SameForm: Sequences](
     params: ConvParams,
     x: SameForm,
     lengths: Lengths | None = None,
@@ -191,7 +191,7 @@ def check_params(axes: Axes, params: ConvParams) -> Window:
 
 
 @compiled("window", "dtype", "implementation")
-def _apply(
+def _apply[SameForm: Sequences](
     form: Form[SameForm],
     kernel: Array,
     bias: Array | None,

@@ -10,13 +10,13 @@ from jaxseq.core.checks import Axes, Lengths
 from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import count_blocks, known, vary_like
 from jaxseq.core.numerics import accumulation_dtype
-from jaxseq.ragged.forms import Form, SameForm
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import TERMS, arange, select_rows, take_rows
 
 _UNROLL = 4
 
 
-def sequence_max_pool(
+def sequence_max_pool[SameForm: Sequences](
     x: SameForm,
     window: int,
     *,
@@ -47,7 +47,7 @@ def sequence_max_pool(
     return _max_pool(form_for(axes, sliding, x, lengths, batch_first, "..."), sliding)
 
 
-def sequence_avg_pool(
+def sequence_avg_pool[SameForm: Sequences](
     x: SameForm,
     window: int,
     *,
@@ -83,7 +83,7 @@ def _inside(sliding: Sliding) -> tuple[Array, Array, int]:
 
 
 @compiled("window")
-def _max_pool(form: Form[SameForm], window: Window) -> SameForm:
+def _max_pool[SameForm: Sequences](form: Form[SameForm], window: Window) -> SameForm:
     x, segments = form.open()
     sliding = Sliding.of(window, segments)
     first, counts, most = _inside(sliding)
@@ -109,7 +109,9 @@ def _max_pool(form: Form[SameForm], window: Window) -> SameForm:
 
 
 @compiled("window", "count_include_pad")
-def _avg_pool(form: Form[SameForm], window: Window, count_include_pad: bool) -> SameForm:
+def _avg_pool[SameForm: Sequences](
+    form: Form[SameForm], window: Window, count_include_pad: bool
+) -> SameForm:
     x, segments = form.open()
     sliding = Sliding.of(window, segments)
     first, counts, most = _inside(sliding)

@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype, compute_dtype
-from jaxseq.ragged.forms import Form, SameForm
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import Segments, arange, merge_axes, poison, take_rows
 
 
@@ -38,7 +38,7 @@ def init_conv_cache(params: ConvParams, batch_size: int) -> ConvCache:
     return ConvCache(history, jnp.zeros(batch_size, jnp.int32))
 
 
-def step_conv(
+def step_conv[SameForm: Sequences](
     params: ConvParams,
     cache: ConvCache,
     x: SameForm,
@@ -77,7 +77,7 @@ def _causal_window(axes: Axes, params: ConvParams) -> Window:
 
 
 @compiled("window", "dtype", "implementation")
-def _step(
+def _step[SameForm: Sequences](
     form: Form[SameForm],
     kernel: Array,
     bias: Array | None,

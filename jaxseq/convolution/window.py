@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ from jaxtyping import Array, Int
 from jaxseq.core.checks import Axes, Lengths, check_sizes, invalidate
 from jaxseq.ragged import levels
 from jaxseq.ragged.array import replace_innermost, unchecked
-from jaxseq.ragged.forms import Form, RaggedForm, SameForm, Sequences, as_form
+from jaxseq.ragged.forms import Form, RaggedForm, Sequences, as_form
 from jaxseq.ragged.segments import Segments, poison
 
-Padding: TypeAlias = Literal["SAME", "VALID", "CAUSAL"] | int | Sequence[int | Sequence[int]]
+type Padding = Literal["SAME", "VALID", "CAUSAL"] | int | Sequence[int | Sequence[int]]
 """A rule, the zeros on both sides of a sequence, or a pair `(before, after)`."""
 
-Size: TypeAlias = int | Sequence[int]
+type Size = int | Sequence[int]
 """An integer or, as Flax also takes it, a tuple of one."""
 
 FARTHEST = 2**29
@@ -36,9 +36,7 @@ class Window:
     """`None` is `"SAME"` with a stride, where the padding depends on each length."""
 
     @staticmethod
-    def of(
-        caller: str, size: Size, strides: Size, padding: Padding, dilation: Size = 1
-    ) -> "Window":
+    def of(caller: str, size: Size, strides: Size, padding: Padding, dilation: Size = 1) -> Window:
         """Checks the options as a user gives them."""
         size, strides, dilation = (_only(x) for x in (size, strides, dilation))
         check_sizes(caller, kernel_size=size, strides=strides, kernel_dilation=dilation)
@@ -119,7 +117,7 @@ class Sliding:
     """The position at which each sequence's first window starts."""
 
     @staticmethod
-    def of(window: Window, inputs: Segments) -> "Sliding":
+    def of(window: Window, inputs: Segments) -> Sliding:
         outputs = inputs
         if not window.keeps_lengths:
             capacity = window.capacity(inputs.ids.shape[0], inputs.lengths.shape[0])
@@ -140,7 +138,7 @@ class Sliding:
         """The input row that each output row reads at this tap, or -1."""
         return self.sources(self.outputs.ids, self.outputs.positions, index * self.window.dilation)
 
-    def close(self, form: Form[SameForm], values: Array) -> SameForm:
+    def close[SameForm: Sequences](self, form: Form[SameForm], values: Array) -> SameForm:
         """Returns `values`, with a row for each output, in the form that the input had."""
         if self.window.keeps_lengths:
             return form.close(values, self.outputs, self.inputs.valid)

@@ -10,7 +10,7 @@ need only forward mode through those same loops. Their cost therefore follows th
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,12 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxseq.core.loops import vary_like
 
-T = TypeVar("T")
-Arrays = Sequence[jax.Array]
-LinearMap = Callable[[Arrays, Arrays], Arrays]
+type Arrays = Sequence[jax.Array]
+type LinearMap = Callable[[Arrays, Arrays], Arrays]
 """`(constants, operands) -> results`, linear in the operands."""
 
 
-def floats(tree: T) -> T:
+def floats[T](tree: T) -> T:
     """Replaces the leaves that have no gradient with `None`."""
     return jax.tree.map(lambda leaf: leaf if _is_float(leaf) else None, tree)
 
@@ -37,7 +36,7 @@ def pull_back(fn: Callable[..., Any], args: tuple[Any, ...], cotangents: Any) ->
     return jax.vjp(partial(_on_floats, fn, args), floats(args))[1](cotangents)[0]
 
 
-def gradient_only_if(flag: jax.Array, tree: T) -> T:
+def gradient_only_if[T](flag: jax.Array, tree: T) -> T:
     """Returns `tree`, whose gradient is exactly zero unless `flag`, even if it would be NaN."""
 
     def guard(leaf: Any) -> Any:

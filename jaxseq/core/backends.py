@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import jax
 from jax import lax
@@ -11,16 +11,13 @@ from jax import lax
 from jaxseq.core.autodiff import with_backward
 from jaxseq.core.checks import check_choice
 
-Inputs = TypeVar("Inputs")
-Outputs = TypeVar("Outputs")
-
-Implementation: TypeAlias = Literal["auto", "narrow", "wide", "reference", "cudnn"]
+type Implementation = Literal["auto", "narrow", "wide", "reference", "cudnn"]
 """`"narrow"` is the CPU's back end, which works in cache-sized blocks, and `"wide"` is the
 accelerators', which works in a few large ones. `"auto"` takes the one for the platform that it is
 compiled for. `"reference"` is plain and slow. `"cudnn"` is NVIDIA's fused attention."""
 
 
-class Backend(abc.ABC, Generic[Inputs, Outputs]):
+class Backend[Inputs, Outputs](abc.ABC):
     """One way to run an operation. The inputs are a pytree, whose static fields hold options."""
 
     def refusal(self, inputs: Inputs) -> str | None:
@@ -32,7 +29,7 @@ class Backend(abc.ABC, Generic[Inputs, Outputs]):
         """Returns the outputs, differentiably to any order."""
 
 
-class Kernel(Backend[Inputs, Outputs]):
+class Kernel[Inputs, Outputs](Backend[Inputs, Outputs]):
     """A back end whose loops JAX cannot reverse, so that it brings its own backward pass."""
 
     @abc.abstractmethod
@@ -62,14 +59,16 @@ exporter = jax.make_user_context(default_value=None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation(Generic[Inputs, Outputs]):
+class Operation[Inputs, Outputs]:
     """A function with interchangeable back ends, by name. `"reference"` takes every call."""
 
     name: str
     backends: dict[str, Backend[Inputs, Outputs]]
 
     def __call__(self, inputs: Inputs, implementation: Implementation) -> Outputs:
-        choices = [x for x in get_args(Implementation) if x == "auto" or x in self.backends]
+        choices = [
+            x for x in get_args(Implementation.__value__) if x == "auto" or x in self.backends
+        ]
         check_choice(self.name, "implementation", implementation, choices)
         name = implementation if exporter.value is None else exporter.value.backend
         backend = self._automatic(inputs) if name == "auto" else self.backends[name]
@@ -86,7 +85,7 @@ class Operation(Generic[Inputs, Outputs]):
 
 
 @dataclasses.dataclass(frozen=True)
-class _ByPlatform(Kernel[Inputs, Outputs]):
+class _ByPlatform[Inputs, Outputs](Kernel[Inputs, Outputs]):
     """Traces both kernels, since the platform is known only when the program is compiled."""
 
     cpu: Kernel[Inputs, Outputs]

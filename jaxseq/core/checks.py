@@ -7,7 +7,7 @@ for an error.
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,12 @@ import numpy as np
 from jax.experimental import checkify
 from jax.typing import DTypeLike
 
-Lengths: TypeAlias = Sequence[int] | np.ndarray | jax.Array
+type Lengths = Sequence[int] | np.ndarray | jax.Array
 """What callers may pass as lengths."""
 
-HostOrDevice: TypeAlias = Any
+type HostOrDevice = Any
 """A NumPy or JAX array. Host data stays in NumPy, where it is still concrete under jit."""
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # Part of jit's cache key, so a function traced without checks is traced again with them.
 _raising = jax.make_user_context(default_value=False)
@@ -261,7 +259,7 @@ def as_lengths(
     return invalidate(given.astype(np.int32), valid)
 
 
-def checked(fn: Callable[P, T]) -> Callable[P, T]:
+def checked[**P, T](fn: Callable[P, T]) -> Callable[P, T]:
     """Makes `fn` raise `LengthError` on bad traced lengths, where it would return NaN.
 
     Apply it outside `jax.jit`: the error is raised on the host once `fn` has run.

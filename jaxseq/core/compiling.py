@@ -2,21 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def compiled[**P, T](*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Returns a decorator like `jax.jit`. `static` names the arguments that are not arrays."""
     return lambda fn: jax.jit(with_default_typing(fn), static_argnames=static)
 
 
-def with_default_typing(fn: Callable[P, T]) -> Callable[P, T]:
+def with_default_typing[**P, T](fn: Callable[P, T]) -> Callable[P, T]:
     """Runs `fn` with standard dtype promotion, and lets XLA choose how its values are sharded.
 
     Strict promotion and a mesh's Explicit axes ask for an annotation on every operation. They are
@@ -40,7 +36,7 @@ def with_default_typing(fn: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def _reshard(mesh: AbstractMesh, tree: T, spec_of: Callable[[jax.Array], PartitionSpec]) -> T:
+def _reshard[T](mesh: AbstractMesh, tree: T, spec_of: Callable[[jax.Array], PartitionSpec]) -> T:
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.tree.map(
             lambda x: jax.reshard(x, spec_of(x)) if isinstance(x, jax.Array) else x, tree

@@ -19,11 +19,11 @@ from jaxseq.core.checks import check_rate
 class Noise:
     """A dropout rate and a seed, which is `None` when nothing is dropped."""
 
-    seed: UInt32[Array, "..."] | None = None
+    seed: UInt32[Array, ...] | None = None
     rate: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     @classmethod
-    def of(cls, caller: str, rate: float, key: Array | None) -> "Noise":
+    def of(cls, caller: str, rate: float, key: Array | None) -> Noise:
         """Checks a caller's `dropout_rate` and `dropout_key`."""
         check_rate(caller, "dropout_rate", rate)
         if rate == 0:
@@ -32,7 +32,7 @@ class Noise:
             raise ValueError(f"{caller}: a `dropout_rate` of {rate} needs a `dropout_key`.")
         return cls(jax.random.bits(key, (), jnp.uint32), rate)
 
-    def at(self, *coordinates: Any) -> "Noise":
+    def at(self, *coordinates: Any) -> Noise:
         """An independent seed for each combination of integer coordinates, which broadcast."""
         if self.seed is None:
             return self

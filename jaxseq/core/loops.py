@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-
-T = TypeVar("T")
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:
@@ -17,7 +15,7 @@ def varying_axes(tree: Any) -> frozenset[Any]:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
 
 
-def vary_like(tree: T, other: Any) -> T:
+def vary_like[T](tree: T, other: Any) -> T:
     """Types each leaf as varying wherever `other` does. Does nothing outside `shard_map`."""
     wanted = varying_axes(other)
 
@@ -43,7 +41,7 @@ def _(size: int, mapped: Any, count: jax.Array) -> tuple[jax.Array, bool]:
     return most_of_any_example(count.max(initial=0)), False
 
 
-def repeat(
+def repeat[T](
     count: jax.Array, body: Callable[[jax.Array, T], T], carry: T, reverse: bool = False
 ) -> T:
     """Calls `body(index, carry)` for each index below `count`.
@@ -58,7 +56,7 @@ def repeat(
     return lax.fori_loop(jnp.zeros_like(count), count, trip, vary_like(carry, count))
 
 
-def after(earlier: Any, tree: T) -> T:
+def after[T](earlier: Any, tree: T) -> T:
     """Returns `tree` unchanged, but XLA finishes it only once the floats of `earlier` exist.
 
     Until then it also keeps their memory. On a CPU, `lax.optimization_barrier` does neither.

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jaxtyping import Array, Float
 
 from jaxseq.core.autodiff import with_backward
 from jaxseq.core.loops import known, vary_like
-
-T = TypeVar("T")
 
 
 def accumulation_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -35,7 +33,7 @@ def compute_dtype(dtype: DTypeLike | None, *trees: Any) -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def cast(tree: T, dtype: DTypeLike) -> T:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Casts every leaf."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
@@ -132,26 +130,26 @@ def rebox(drawn: Any, array: Array) -> Any:
     return jax.tree.map(lambda _: array, drawn)
 
 
-def add_trees(first: T, second: T) -> T:
+def add_trees[T](first: T, second: T) -> T:
     """Adds leaf to leaf."""
     return jax.tree.map(jnp.add, first, second)
 
 
-def stack_trees(trees: Sequence[T]) -> T:
+def stack_trees[T](trees: Sequence[T]) -> T:
     """Stacks matching leaves along a new first axis."""
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def index_tree(tree: T, index: Any) -> T:
+def index_tree[T](tree: T, index: Any) -> T:
     """Indexes every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def zeros_like(tree: T, dtype: Callable[[Any], Any] = lambda dtype: dtype) -> T:
+def zeros_like[T](tree: T, dtype: Callable[[Any], Any] = lambda dtype: dtype) -> T:
     """Zeros with the shape of every leaf."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf.dtype)), tree)
 
 
-def cast_like(tree: T, other: Any) -> T:
+def cast_like[T](tree: T, other: Any) -> T:
     """Casts every leaf to the dtype of its counterpart."""
     return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), tree, other)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ def options_for(fn: Callable[..., object], given: Mapping[str, Any]) -> dict[str
 
 def takes(fn: Callable[..., object], name: str) -> bool:
     """Whether `fn` has an argument of this name."""
-    return name in inspect.signature(fn).parameters
+    return name in inspect.signature(fn, annotation_format=Format.FORWARDREF).parameters
 
 
 @functools.cache

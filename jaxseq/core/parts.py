@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, Protocol, TypeAlias, TypeGuard, TypeVar
+from typing import Any, Literal, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,7 @@ from jaxseq.core.compiling import compiled, with_default_typing
 from jaxseq.core.dropout import Noise
 from jaxseq.core.numerics import accumulation_dtype, add_bias, compute_dtype, rebox, unbox
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-NormKind: TypeAlias = Literal["layer", "rms"]
+type NormKind = Literal["layer", "rms"]
 
 
 class TokenWise(Protocol):
@@ -50,7 +47,7 @@ class Linear:
         param_dtype: DTypeLike,
         kernel_init: Initializer | None,
         bias_init: Initializer | None,
-    ) -> "Linear":
+    ) -> Linear:
         kernel_key, bias_key = jax.random.split(key)
         kernel_init, bias_init = initializers(kernel_init, bias_init)
         bias = bias_init(bias_key, shape[1:], param_dtype) if use_bias else None
@@ -166,7 +163,7 @@ def swapped_in(parts: object) -> list[Swapped]:
     return [leaf for leaf in jax.tree.leaves(parts) if isinstance(leaf, Swapped)]
 
 
-def compiled_unless_swapped(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def compiled_unless_swapped[**P, T](*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Like `compiled`, but it runs as plain Python when an argument holds a module.
 
     The module may then change its state, as it could if the user had called it.
@@ -184,7 +181,7 @@ def compiled_unless_swapped(*static: str) -> Callable[[Callable[P, T]], Callable
     return decorate
 
 
-def prepare(parts: T, dtype: DTypeLike, noise: Noise) -> T:
+def prepare[T](parts: T, dtype: DTypeLike, noise: Noise) -> T:
     """Casts the weights for a call. If `noise` drops anything, every part drops at its rate."""
 
     def convert(leaf: Any) -> Any:
@@ -202,6 +199,6 @@ def parts_dtype(dtype: DTypeLike | None, parts: object, *inputs: DTypeLike) -> j
     return compute_dtype(dtype, [*weights, *inputs])
 
 
-def behaves_as(module: object, kind: type[T]) -> TypeGuard[T]:
+def behaves_as[T](module: object, kind: type[T]) -> TypeGuard[T]:
     """Whether `module` is a `kind`, or of a subclass that leaves the call alone."""
     return isinstance(module, kind) and type(module).__call__ is kind.__call__

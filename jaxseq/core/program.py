@@ -8,7 +8,7 @@ equal whenever it computes the same thing, and takes those weights as inputs.
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Literal:
     type: Type
 
     @classmethod
-    def of(cls, value: jax.typing.ArrayLike, dtype: np.dtype | None = None) -> "Literal":
+    def of(cls, value: jax.typing.ArrayLike, dtype: np.dtype | None = None) -> Literal:
         array = np.asarray(value, dtype)
         return cls(array.tobytes(), Type(array.shape, array.dtype))
 
@@ -42,7 +42,7 @@ class Literal:
         return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
 
 
-Operand: TypeAlias = int | Literal
+type Operand = int | Literal
 """The number of a variable, or a literal."""
 
 

@@ -12,7 +12,7 @@ from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.levels import MaxLength, as_bound, extend, per_level
 from jaxseq.ragged.lists import list_depth
 
-Budget = int | Sequence[int]
+type Budget = int | Sequence[int]
 
 
 class Batch(NamedTuple):
@@ -184,7 +184,9 @@ def _deal(
     shards: list[list[int]] = [[] for _ in range(num_shards)]
     left, loads = [room] * num_shards, [0] * num_shards
     for index, size in zip(order.tolist(), sizes.tolist(), strict=True):
-        roomy = [shard for shard in range(num_shards) if all(map(le, size, left[shard]))]
+        roomy = [
+            shard for shard in range(num_shards) if all(map(le, size, left[shard], strict=True))
+        ]
         if not roomy:
             yield shards
             shards = [[] for _ in shards]
@@ -192,7 +194,7 @@ def _deal(
             loads = [0] * num_shards
         shard = min(roomy, key=loads.__getitem__, default=0)
         shards[shard].append(index)
-        left[shard] = tuple(map(sub, left[shard], size))
+        left[shard] = tuple(map(sub, left[shard], size, strict=True))
         loads[shard] += sum(size)
     if len(order):
         yield shards

@@ -14,22 +14,13 @@ from jaxseq.core.checks import HostOrDevice, Lengths, check_sizes
 from jaxseq.core.logits import log_probabilities
 from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import accumulation_dtype
-from jaxseq.decoding.search import (
-    EndTokens,
-    Request,
-    State,
-    Step,
-    advance,
-    as_ragged,
-    goes_on,
-    run_search,
-)
+from jaxseq.decoding.search import EndTokens, Request, Step, advance, as_ragged, goes_on, run_search
 from jaxseq.decoding.state import take_state
 from jaxseq.ragged.array import Ragged, unchecked
 from jaxseq.ragged.segments import arange, merge_axes, peek_rows
 
 
-def beam_search(
+def beam_search[State](
     step: Step[State],
     state: State,
     start_tokens: Lengths,
@@ -81,10 +72,10 @@ class _Beam(NamedTuple):
     tokens: Int[Array, "batch beam time"]
     lengths: Int[Array, "batch beam"]
 
-    def take(self, chosen: Int[Array, "batch beam"]) -> "_Beam":
+    def take(self, chosen: Int[Array, "batch beam"]) -> _Beam:
         return _Beam(*(jax.vmap(peek_rows)(part, chosen) for part in self))
 
-    def merge(self, other: "_Beam", admit: Array) -> "_Beam":
+    def merge(self, other: _Beam, admit: Array) -> _Beam:
         """The best of these and of the others that are admitted."""
         other = other._replace(scores=jnp.where(admit, other.scores, -jnp.inf))
         both = _Beam(*(jnp.concatenate(pair, axis=1) for pair in zip(self, other, strict=True)))
@@ -102,7 +93,7 @@ class _Progress(NamedTuple):
     valid: Bool[Array, ""]
 
 
-def _search(
+def _search[State](
     step: Step[State], state: State, request: Request, options: _Options
 ) -> tuple[tuple[Ragged, Array], Array]:
     batch, beam_size, max_length = request.start.shape[0], options.beam_size, request.max_length

@@ -15,21 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxseq.core.checks import Axes, HostOrDevice, Lengths, as_array, check_sizes, require
 from jaxseq.core.logits import below_peak
 from jaxseq.core.loops import vary_like
-from jaxseq.decoding.search import (
-    EndTokens,
-    Request,
-    State,
-    Step,
-    advance,
-    as_ragged,
-    goes_on,
-    run_search,
-)
+from jaxseq.decoding.search import EndTokens, Request, Step, advance, as_ragged, goes_on, run_search
 from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.segments import arange, peek_rows, put_rows
 
 
-def greedy_decode(
+def greedy_decode[State](
     step: Step[State],
     state: State,
     start_tokens: Lengths,
@@ -65,7 +56,7 @@ def greedy_decode(
     return run_search(_follow, step, state, request, Partial(_best))
 
 
-def sample_decode(
+def sample_decode[State](
     step: Step[State],
     state: State,
     start_tokens: Lengths,
@@ -141,7 +132,7 @@ class _Progress(NamedTuple):
     valid: Bool[Array, ""]
 
 
-def _follow(
+def _follow[State](
     step: Step[State], state: State, request: Request, choose: Callable[[Array, Array], Array]
 ) -> tuple[Ragged, Array]:
     def extend(now: _Progress) -> _Progress:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +26,11 @@ from jaxseq.decoding.state import release_caches
 from jaxseq.ragged import layouts
 from jaxseq.ragged.array import Ragged, unchecked
 
-State = TypeVar("State")
-Result = TypeVar("Result")
-
-EndTokens: TypeAlias = int | Sequence[int] | None
+type EndTokens = int | Sequence[int] | None
 """One token that ends a sequence, or several. With `None` or `()`, no token does."""
 
 
-class Step(Protocol[State]):
+class Step[State](Protocol):
     """Takes a pytree and each row's latest token, and returns the next pytree and logits."""
 
     def __call__(
@@ -63,7 +60,7 @@ class Request:
         max_length: int,
         eos_id: EndTokens,
         valid: HostOrDevice = True,
-    ) -> "Request":
+    ) -> Request:
         axes = Axes(caller)
         check_sizes(caller, minimum=0, max_length=max_length)
         several = isinstance(eos_id, Sequence) or (isinstance(eos_id, np.ndarray) and eos_id.ndim)
@@ -90,7 +87,7 @@ class Advanced(NamedTuple):
     """Whether the logits of the live rows are free of NaN."""
 
 
-def run_search(
+def run_search[State, Result](
     search: Callable[[Step[State], State, Request, Any], tuple[Result, Array]],
     step: Step[State],
     state: State,
@@ -106,7 +103,7 @@ def run_search(
     return result
 
 
-def advance(
+def advance[State](
     step: Step[State],
     state: State,
     tokens: Int[Array, " rows"],
@@ -133,7 +130,7 @@ def as_ragged(tokens: Int[Array, "batch time"], lengths: Array, valid: Array) ->
     return unchecked(layouts.unpad(tokens, lengths, tokens.size), invalidate(lengths, valid))
 
 
-def _run(
+def _run[Result, State](
     search: Callable[..., Result],
     step: Step[State],
     state: State,
@@ -147,7 +144,7 @@ def _run(
 _run_compiled = jax.jit(_run, static_argnums=0)
 
 
-def _with_given_shardings(step: Step[State], given: tuple[State, Array]) -> Step[State]:
+def _with_given_shardings[State](step: Step[State], given: tuple[State, Array]) -> Step[State]:
     """The search lets XLA choose its shardings, but `step` was written for the caller's mesh.
 
     Where that has Explicit axes, `step` runs under it, on arguments sharded like the `given` ones.

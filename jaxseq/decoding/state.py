@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,11 @@ from jaxseq.core.loops import count_blocks, repeat, vary_like
 from jaxseq.ragged.array import Ragged
 from jaxseq.ragged.segments import arange, merge_axes, peek_rows, put_rows
 
-State = TypeVar("State")
-
 _TOKENS_PER_COPY = 128
 """How many cached tokens one trip of the copying loop moves."""
 
 
-def release_caches(state: State, live: Bool[Array, " rows"]) -> State:
+def release_caches[State](state: State, live: Bool[Array, " rows"]) -> State:
     """Empties each cache's rows that are not `live`: they then cost little and cannot overflow."""
 
     def release(node: Any) -> Any:
@@ -33,7 +31,7 @@ def release_caches(state: State, live: Bool[Array, " rows"]) -> State:
     return jax.tree.map(release, state, is_leaf=_is_cache)
 
 
-def take_state(state: State, rows: Array, batch: int, *, in_place: bool = False) -> State:
+def take_state[State](state: State, rows: Array, batch: int, *, in_place: bool = False) -> State:
     """Takes these `rows` of every array `[batch, ...]`. A memory's keys and values are shared.
 
     With `in_place`, a row that others take must also keep its own place. A cache then copies only

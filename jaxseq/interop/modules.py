@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jaxseq.interop.state import load_state_dict
 from jaxseq.interop.stock import Part
 from jaxseq.nn.parts import make_norm
 from jaxseq.transformer.mlp import Activation
-
-T = TypeVar("T")
 
 
 def from_torch(module: Any, *, rngs: nnx.Rngs | None = None) -> Any:
@@ -173,7 +171,7 @@ class _Builder:
         return self.make(kind, features, 1, batch_first=batch_first, is_causal=False, **options)
 
 
-def _only(part: Part, what: str, values: Iterable[T]) -> T:
+def _only[T](part: Part, what: str, values: Iterable[T]) -> T:
     found = list(values)
     if not found:
         raise part.refuse("it is empty")

@@ -15,7 +15,7 @@ from jaxseq.recurrent.layers import RecurrentParams
 from jaxseq.transformer.mlp import MLPParams
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 
-State = dict[str, np.ndarray]
+type State = dict[str, np.ndarray]
 
 
 def to_state(params: Any, name: str = "{}") -> State:

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from flax import nnx
 
 from jaxseq.core.files import write_whole
 from jaxseq.interop.names import State, from_state, to_state
-
-T = TypeVar("T")
 
 
 def state_dict(model: Any) -> State:
@@ -41,7 +39,7 @@ def save_state_dict(model: Any, path: str | os.PathLike[str]) -> None:
     write_whole(Path(path), content)
 
 
-def load_state_dict(
+def load_state_dict[T](
     model: T, state: Mapping[str, Any] | str | os.PathLike[str], *, prefix: str = ""
 ) -> T:
     """Loads PyTorch weights, whose kernels are `[out, in]`. Nothing changes unless all of them fit.

@@ -12,6 +12,7 @@ _NOT_CALLED = frozenset(
         *("extra_repr", "__repr__"),
         *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__"),
         *("__firstlineno__", "__static_attributes__"),
+        *("__annotate_func__", "__annotations_cache__"),
     }
 )
 _HOOKS = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
@@ -23,7 +24,7 @@ class Part(NamedTuple):
     module: Any
     path: str = "module"
 
-    def child(self, name: str) -> "Part":
+    def child(self, name: str) -> Part:
         return Part(getattr(self.module, name), f"{self.path}.{name}")
 
     def refuse(self, cause: str) -> ValueError:

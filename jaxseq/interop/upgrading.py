@@ -10,13 +10,11 @@
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-
-Tree = TypeVar("Tree")
 
 _CELL = r"(layers\.\d+\.\d+\.)?((input|recurrent|projection)_kernel|(candidate_)?bias)"
 _LAYER = r"((en|de)coder\.)?(layers\.\d+\.)?"
@@ -27,7 +25,7 @@ _INSIDE_A_TRANSFORMER = re.compile(rf"{_LAYER}((cross_)?attention\.|mlp\.)?rngs\
 _MOST_NAMES = 8
 
 
-def upgrade_state(saved: Any, like: Tree) -> Tree:
+def upgrade_state[Tree](saved: Any, like: Tree) -> Tree:
     """Returns `like` filled with the arrays `[...]` of `saved`, which jaxseq 0.1.0 wrote.
 
     Arrays that are at today's paths already, such as those of your own layers, stay where they are.

@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths
 from jaxseq.core.options import options_for
 from jaxseq.linen.base import weight, width
-from jaxseq.ragged.forms import SameForm
+from jaxseq.ragged.forms import Sequences
 
 
 class Conv(linen.Module):
@@ -36,7 +36,9 @@ class Conv(linen.Module):
     batch_first: bool = True
     implementation: Implementation = "auto"
 
-    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
+    def __call__[SameForm: Sequences](
+        self, x: SameForm, lengths: Lengths | None = None
+    ) -> SameForm:
         """Returns tokens `[features]` in the form of `x`."""
         return apply_conv(self._params(width(x)), x, lengths, **options_for(apply_conv, vars(self)))
 
@@ -49,7 +51,7 @@ class Conv(linen.Module):
             in_features = kernel.shape[1] * self.feature_group_count
         return init_conv_cache(self._params(in_features), batch_size)
 
-    def step(
+    def step[SameForm: Sequences](
         self, cache: ConvCache, x: SameForm, lengths: Lengths | None = None
     ) -> tuple[ConvCache, SameForm]:
         """Continues a causal convolution with a chunk of tokens `[in_features]`."""

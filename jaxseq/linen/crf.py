@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxseq.core.checks import Lengths
 from jaxseq.linen.base import weight, width
-from jaxseq.ragged.forms import SameForm, Sequences
+from jaxseq.ragged.forms import Sequences
 from jaxseq.structured import crf
 
 
@@ -26,7 +26,7 @@ class CRF(linen.Module):
             params, emissions, tags, lengths, batch_first=self.batch_first
         )
 
-    def decode(
+    def decode[SameForm: Sequences](
         self, emissions: SameForm, lengths: Lengths | None = None
     ) -> tuple[SameForm, jax.Array]:
         """Returns the best tags and their scores `[batch]`. See `crf_decode`."""

@@ -3,10 +3,12 @@
 from functools import partial
 
 from flax import linen
+from jaxtyping import Array
 
 from jaxseq.core.options import options_for
 from jaxseq.linen.parts import Call, Composite
-from jaxseq.transformer.mlp import Activation, MLPParams, Tokens, apply_mlp, mlp_layout
+from jaxseq.ragged.array import Ragged
+from jaxseq.transformer.mlp import Activation, MLPParams, apply_mlp, mlp_layout
 
 
 class MLP(Composite, kw_only=True):
@@ -24,7 +26,9 @@ class MLP(Composite, kw_only=True):
     gate: linen.Module | None = None
     down: linen.Module | None = None
 
-    def __call__(self, x: Tokens, *, deterministic: bool | None = None) -> Tokens:
+    def __call__[Tokens: (Array, Ragged)](
+        self, x: Tokens, *, deterministic: bool | None = None
+    ) -> Tokens:
         """Maps a `Ragged`, or an array `[..., features]`."""
         return apply_mlp(self._parts_for([x], deterministic), x, self.dtype)
 

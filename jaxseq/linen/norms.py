@@ -13,7 +13,7 @@ from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.linen.base import weight, width
 from jaxseq.normalization.batch import BatchStats, apply_batch_norm
 from jaxseq.normalization.group import apply_group_norm
-from jaxseq.ragged.forms import SameForm, Sequences
+from jaxseq.ragged.forms import Sequences
 
 
 class _Norm(linen.Module, kw_only=True):
@@ -46,7 +46,7 @@ class BatchNorm(_Norm, kw_only=True):
     axis_name: Hashable | None = None
 
     @linen.compact
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         x: SameForm,
         lengths: Lengths | None = None,
@@ -86,7 +86,9 @@ class GroupNorm(_Norm):
     num_groups: int = 32
     epsilon: float = 1e-6
 
-    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
+    def __call__[SameForm: Sequences](
+        self, x: SameForm, lengths: Lengths | None = None
+    ) -> SameForm:
         """Returns tokens `[features]` in the form of `x`."""
         return apply_group_norm(
             x,

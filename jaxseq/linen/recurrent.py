@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_sizes, check_type
 from jaxseq.linen.base import width
 from jaxseq.linen.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, WithCellOptions
-from jaxseq.ragged.forms import SameForm
+from jaxseq.ragged.forms import Sequences
 from jaxseq.recurrent.cells import Activation, CellParams
 from jaxseq.recurrent.custom import CustomCell, keeps_methods, stateful_cell_error
 from jaxseq.recurrent.inputs import State
@@ -46,7 +46,7 @@ class _Stack(_WithStackOptions):
             for depth in range(self.num_layers)
         ]
 
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         x: SameForm,
         lengths: Lengths | None = None,

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,7 +17,7 @@ from jaxseq.models.config import Config
 from jaxseq.models.tokenizer import load_tokenizer, tokenize
 from jaxseq.models.weights import Outline, read_weights
 
-Head: TypeAlias = Literal[
+type Head = Literal[
     "base",
     "masked_lm",
     "causal_lm",

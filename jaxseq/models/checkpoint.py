@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import huggingface_hub
 import numpy as np
@@ -13,7 +12,7 @@ import safetensors.numpy
 
 from jaxseq.models.config import Config
 
-Tensors: TypeAlias = dict[str, np.ndarray]
+type Tensors = dict[str, np.ndarray]
 """Weights on the host, under PyTorch's names and in its layouts."""
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"

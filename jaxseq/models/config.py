@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-ActivationName: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
+type ActivationName = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 _ACTIVATIONS: dict[str, ActivationName] = {
     "relu": "relu",
@@ -53,7 +53,7 @@ class Config(Mapping[str, Any]):
         value = self._settings.get(name)
         return default if value is None else value
 
-    def replace(self, changes: Mapping[str, Any]) -> "Config":
+    def replace(self, changes: Mapping[str, Any]) -> Config:
         """A copy with these settings."""
         return Config({**self._settings, **changes}, self.file)
 

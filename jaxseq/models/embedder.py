@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from jaxseq.models.calls import next_power_of_two
 from jaxseq.models.checkpoint import Companions
 from jaxseq.models.loading import from_pretrained
 from jaxseq.models.tokenizer import tokenize
-
-T = TypeVar("T")
 
 _TEXTS_AT_ONCE = 1024
 _CAPACITIES = 32, 128, 2048
@@ -119,7 +117,7 @@ class Embedder:
         return text.lower() if self._lower_case else text
 
 
-def _map_in_pairs(fn: Callable[[T], np.ndarray], batches: Iterator[T]) -> Iterator[np.ndarray]:
+def _map_in_pairs[T](fn: Callable[[T], np.ndarray], batches: Iterator[T]) -> Iterator[np.ndarray]:
     """Like `map`, two at a time: attention and norms leave cores idle that another batch can use.
 
     JAX runs one thread's programs in turn, so that takes two threads. The first batch runs alone,

@@ -44,7 +44,7 @@ def load_weights(
         weight.set_value(jax.device_put(np.ascontiguousarray(tensor, wanted.dtype)))
 
 
-def read_weights(model: nnx.Module, names: Mapping[str, str], outline: "Outline") -> Tensors:
+def read_weights(model: nnx.Module, names: Mapping[str, str], outline: Outline) -> Tensors:
     """The inverse of `load_weights`. LoRA is merged in, and any other new part is refused."""
     model = nnx.recursive_map(_merge_lora, model)
     if changed := Outline.of(model).parts ^ outline.parts:
@@ -64,7 +64,7 @@ class Outline:
     parts: frozenset[tuple[str, object]]
 
     @classmethod
-    def of(cls, model: nnx.Module) -> "Outline":
+    def of(cls, model: nnx.Module) -> Outline:
         shapes = ((path, x.get_value().shape) for path, x in _nodes(model, nnx.Param).items())
         types = ((path, type(x)) for path, x in _nodes(model, nnx.Module).items())
         return cls(frozenset([*shapes, *types]))

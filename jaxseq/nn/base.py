@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,14 @@ from flax import nnx
 
 from jaxseq.core.checks import check_rate, is_traced
 
-Params = TypeVar("Params")
 
-
-def read_weights(module: nnx.Module, kind: type[Params]) -> Params:
+def read_weights[Params](module: nnx.Module, kind: type[Params]) -> Params:
     """Fills the dataclass `kind` from the attributes of `module` that have its fields' names."""
     values = (getattr(module, field.name) for field in dataclasses.fields(kind))  # type: ignore[arg-type]
     return kind(*(x.get_value() if isinstance(x, nnx.Variable) else x for x in values))
 
 
-def assign_weights(module: nnx.Module, old: Params, new: Params) -> None:
+def assign_weights[Params](module: nnx.Module, old: Params, new: Params) -> None:
     """Replaces `old`, whose leaves lie at the same paths as the weights of `module`, with `new`.
 
     Nothing changes unless all of `new` fits. Variables keep their metadata and their sharding.

@@ -1,7 +1,5 @@
 """Recurrent cells."""
 
-from typing import Generic
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,12 +7,19 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxseq.nn.base import assign_weights, read_weights
-from jaxseq.recurrent.cells import Activation, GRUParams, LSTMParams, RNNParams, step_cell
+from jaxseq.recurrent.cells import (
+    Activation,
+    CellParams,
+    GRUParams,
+    LSTMParams,
+    RNNParams,
+    step_cell,
+)
 from jaxseq.recurrent.inputs import State
-from jaxseq.recurrent.weights import CellSpec, DrawOptions, Params
+from jaxseq.recurrent.weights import CellSpec, DrawOptions
 
 
-class BuiltInCell(nnx.RNNCellBase, Generic[Params]):
+class BuiltInCell[Params: CellParams](nnx.RNNCellBase):
     """A cell with an `nnx.Param` for each weight of its pure function, under the same name."""
 
     input_kernel: nnx.Param[jax.Array]

@@ -13,7 +13,7 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths
 from jaxseq.core.options import options_for
 from jaxseq.nn.base import assign_weights, read_weights
-from jaxseq.ragged.forms import SameForm
+from jaxseq.ragged.forms import Sequences
 
 
 class Conv(nnx.Module):
@@ -64,7 +64,9 @@ class Conv(nnx.Module):
         """Overwrites the weights with plain arrays."""
         assign_weights(self, self.params, params)
 
-    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
+    def __call__[SameForm: Sequences](
+        self, x: SameForm, lengths: Lengths | None = None
+    ) -> SameForm:
         """Returns tokens `[out_features]` in the form of `x`."""
         return apply_conv(self.params, x, lengths, **options_for(apply_conv, vars(self)))
 
@@ -72,7 +74,7 @@ class Conv(nnx.Module):
         """Returns the cache of `[batch_size]` sequences that have had no token yet."""
         return init_conv_cache(self.params, batch_size)
 
-    def step(
+    def step[SameForm: Sequences](
         self, cache: ConvCache, x: SameForm, lengths: Lengths | None = None
     ) -> tuple[ConvCache, SameForm]:
         """Continues a causal convolution with a chunk of tokens `[in_features]`."""

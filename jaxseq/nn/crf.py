@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxseq.core.checks import Lengths
 from jaxseq.nn.base import assign_weights, read_weights
-from jaxseq.ragged.forms import SameForm, Sequences
+from jaxseq.ragged.forms import Sequences
 from jaxseq.structured import crf
 
 
@@ -39,7 +39,7 @@ class CRF(nnx.Module):
             self.params, emissions, tags, lengths, batch_first=self.batch_first
         )
 
-    def decode(
+    def decode[SameForm: Sequences](
         self, emissions: SameForm, lengths: Lengths | None = None
     ) -> tuple[SameForm, jax.Array]:
         """Returns the best tags and their scores `[batch]`. See `crf_decode`."""

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from jaxseq.core.options import options_for
 from jaxseq.nn.base import Dropping
 from jaxseq.nn.parts import Call, Composite, make_linear
-from jaxseq.transformer.mlp import Activation, MLPParams, Tokens, apply_mlp, mlp_layout
+from jaxseq.ragged.array import Ragged
+from jaxseq.transformer.mlp import Activation, MLPParams, apply_mlp, mlp_layout
 
 
 class MLP(Composite[MLPParams], Dropping):
@@ -49,7 +51,7 @@ class MLP(Composite[MLPParams], Dropping):
         self.dtype, self.param_dtype = dtype, param_dtype
         self._set_dropout(dropout_rate, deterministic, rngs)
 
-    def __call__(
+    def __call__[Tokens: (Array, Ragged)](
         self, x: Tokens, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None
     ) -> Tokens:
         """Maps a `Ragged`, or an array `[..., in_features]`."""

@@ -12,7 +12,7 @@ from jaxseq.core.checks import Lengths, check_rate, check_sizes
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.normalization.batch import BatchStats, apply_batch_norm
 from jaxseq.normalization.group import apply_group_norm, check_groups
-from jaxseq.ragged.forms import SameForm
+from jaxseq.ragged.forms import Sequences
 
 
 class BatchNorm(nnx.Module):
@@ -54,7 +54,7 @@ class BatchNorm(nnx.Module):
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         x: SameForm,
         lengths: Lengths | None = None,
@@ -109,7 +109,9 @@ class GroupNorm(nnx.Module):
         self.num_groups, self.epsilon = num_groups, epsilon
         self.dtype, self.batch_first = dtype, batch_first
 
-    def __call__(self, x: SameForm, lengths: Lengths | None = None) -> SameForm:
+    def __call__[SameForm: Sequences](
+        self, x: SameForm, lengths: Lengths | None = None
+    ) -> SameForm:
         """Returns tokens `[num_features]` in the form of `x`."""
         return apply_group_norm(
             x,

@@ -7,7 +7,7 @@ so that the whole call is one compiled function. Any other is called.
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -20,8 +20,6 @@ from jaxseq.core.options import takes
 from jaxseq.core.parts import Linear, Norm, NormKind, Swapped, TokenWise, initializers, swapped_in
 from jaxseq.nn.base import Dropping, assign_weights
 from jaxseq.transformer.params import check_norm
-
-Parts = TypeVar("Parts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Call:
     seeds: list[jax.Array | None] = dataclasses.field(default_factory=list)
     """Holds the call's one dropout seed once it is drawn. Each site hashes its own from that."""
 
-    def into(self, name: str, **changes: Any) -> "Call":
+    def into(self, name: str, **changes: Any) -> Call:
         return dataclasses.replace(self, path=f"{self.path}.{name}".lstrip("."), **changes)
 
     def dropout(self, module: Dropping) -> Noise:
@@ -154,7 +152,7 @@ def make_norm(
     )
 
 
-class Composite(nnx.Module, Generic[Parts]):
+class Composite[Parts](nnx.Module):
     """A module whose sub-modules lie at the same paths as the parts of its pure function."""
 
     dtype: DTypeLike | None

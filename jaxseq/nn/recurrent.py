@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,12 @@ from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Lengths, check_sizes, check_type
 from jaxseq.nn.base import Dropping, assign_weights
 from jaxseq.nn.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell
-from jaxseq.ragged.forms import SameForm
+from jaxseq.ragged.forms import Sequences
 from jaxseq.recurrent.cells import Activation, CellParams
 from jaxseq.recurrent.custom import CustomCell, keeps_methods, stateful_cell_error
 from jaxseq.recurrent.inputs import State
 from jaxseq.recurrent.layers import RecurrentParams, apply_cells
 from jaxseq.recurrent.weights import DrawOptions
-
-T = TypeVar("T")
 
 
 class _Stack(Dropping):
@@ -46,7 +44,7 @@ class _Stack(Dropping):
             self.layers.append(nnx.List(cells))
             in_features = len(cells) * cells[0].params.out_features
 
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         x: SameForm,
         lengths: Lengths | None = None,
@@ -93,7 +91,7 @@ class _Stack(Dropping):
         """Overwrites the weights with plain arrays in the tree of `params`."""
         assign_weights(self, self.params, params)
 
-    def _map_cells(self, fn: Callable[[str, nnx.RNNCellBase], T]) -> tuple[tuple[T, ...], ...]:
+    def _map_cells[T](self, fn: Callable[[str, nnx.RNNCellBase], T]) -> tuple[tuple[T, ...], ...]:
         return tuple(
             tuple(fn(f"layers[{depth}][{way}]", cell) for way, cell in enumerate(cells))
             for depth, cells in enumerate(self.layers)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxseq.core.checks import Axes
 from jaxseq.core.numerics import add_bias, compute_dtype
-from jaxseq.ragged.forms import Form, SameForm
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import Segments, select_rows
 
 
@@ -16,13 +16,13 @@ class Affine(NamedTuple):
     scale: Float[Array, " features"] | None
     bias: Float[Array, " features"] | None
 
-    def check(self, axes: Axes) -> "Affine":
+    def check(self, axes: Axes) -> Affine:
         for name, weight in zip(self._fields, self, strict=True):
             if weight is not None:
                 axes.check(name, weight, "features")
         return self
 
-    def close(
+    def close[SameForm: Sequences](
         self, form: Form[SameForm], y: Array, segments: Segments, dtype: DTypeLike | None
     ) -> SameForm:
         """Scales and shifts normalised rows, and returns them in the form of the input."""

@@ -14,7 +14,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import varying_axes
 from jaxseq.core.numerics import accumulation_dtype, cast, cast_like
 from jaxseq.normalization.affine import Affine
-from jaxseq.ragged.forms import Form, SameForm, as_form
+from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import poison, select_rows
 
 
@@ -25,7 +25,7 @@ class BatchStats(NamedTuple):
     var: Float[Array, " features"]
 
 
-def apply_batch_norm(
+def apply_batch_norm[SameForm: Sequences](
     stats: BatchStats,
     x: SameForm,
     lengths: Lengths | None = None,
@@ -74,7 +74,7 @@ def apply_batch_norm(
 
 
 @compiled("dtype")
-def _with_running_average(
+def _with_running_average[SameForm: Sequences](
     form: Form[SameForm], affine: Affine, stats: BatchStats, epsilon: float, dtype: DTypeLike | None
 ) -> SameForm:
     x, segments = form.open()
@@ -84,7 +84,7 @@ def _with_running_average(
 
 
 @compiled("axis_name", "dtype")
-def _with_batch_statistics(
+def _with_batch_statistics[SameForm: Sequences](
     form: Form[SameForm],
     affine: Affine,
     stats: BatchStats,

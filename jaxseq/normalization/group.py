@@ -9,11 +9,11 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype
 from jaxseq.normalization.affine import Affine
-from jaxseq.ragged.forms import Form, SameForm, as_form
+from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import select_rows
 
 
-def apply_group_norm(
+def apply_group_norm[SameForm: Sequences](
     x: SameForm,
     lengths: Lengths | None = None,
     *,
@@ -56,7 +56,7 @@ def check_groups(caller: str, features: int, num_groups: int) -> None:
 
 
 @compiled("groups", "dtype")
-def _group_norm(
+def _group_norm[SameForm: Sequences](
     form: Form[SameForm], affine: Affine, epsilon: float, groups: int, dtype: DTypeLike | None
 ) -> SameForm:
     x, segments = form.open()

@@ -68,7 +68,7 @@ def _(equation: Equation, *operands: Any) -> list[_Complex]:
         chosen = (getattr(x, name) if isinstance(x, _Complex) else x for x in operands)
         return jax.tree.leaves(equation.primitive.bind(*chosen, **params))
 
-    return list(map(_Complex, part("real"), part("imag")))
+    return list(map(_Complex, part("real"), part("imag"), strict=True))
 
 
 def _product(times: Callable[[Array, Array], Array], x: _Complex, y: _Complex) -> _Complex:

@@ -135,7 +135,7 @@ def _(
     trip, go, *carry = map(body.input, [_TRIP, _CONDITION, *start])
     index = body.op("Sub", np.int64(-1), trip) if reverse else trip
     picked = [body.op("Gather", stack, index, axis=0) for stack in stacks]
-    slices = list(map(Tensor.of, picked, jaxpr.in_avals[len(inputs) - scanned :]))
+    slices = list(map(Tensor.of, picked, jaxpr.in_avals[len(inputs) - scanned :], strict=True))
     loop = body.finish([go, *lower(body, jaxpr, [*fixed, *carry, *slices])])
     outputs = graph.multi_op("Loop", [count, np.bool_(True), *start], len(results), body=loop)
     # With no trips, ONNX Runtime cannot know the shape of what would have been stacked.

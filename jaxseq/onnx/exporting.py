@@ -64,7 +64,7 @@ def _export(fn: Callable[..., Any], args: Sequence[Any], native: bool) -> Any:
     jaxpr, results = _trace_loosely(trace, leaves, [x.shape for x in given], scope)
     graph = Graph()
     names = _names(args, _argument_names(fn, len(args)))
-    inputs = list(map(graph.input, jaxpr.in_avals, names))
+    inputs = list(map(graph.input, jaxpr.in_avals, names, strict=True))
     for x in reversed(inputs):
         for axis, size in enumerate(x.shape):
             if not is_static(size) and str(size).isidentifier():

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ OPSET = 21
 DATA_SIZE = "jaxseq_size"
 """How the names of the dimensions that follow the data begin."""
 
-Size: TypeAlias = Any
+type Size = Any
 """An integer or a symbolic dimension, for which JAX has no public type."""
-Shape: TypeAlias = tuple[Size, ...]
+type Shape = tuple[Size, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,11 +33,11 @@ class Tensor:
     dtype: np.dtype
     held: Shape
     """The shape of `source`. It has 1 where a broadcast has been put off, perhaps for good."""
-    as_gate: "Tensor | None" = None
+    as_gate: Tensor | None = None
     """A faster form that rounds tiny values to 0, which is good enough where it gates a tensor."""
 
     @classmethod
-    def of(cls, source: Any, like: Any) -> "Tensor":
+    def of(cls, source: Any, like: Any) -> Tensor:
         return cls(source, like.shape, np.dtype(like.dtype), like.shape)
 
     @property
@@ -58,7 +58,7 @@ class Tensor:
         return self.constant and is_static(self.shape)
 
 
-Lowered: TypeAlias = Tensor | ir.Value | np.ndarray | Sequence["Lowered"]
+type Lowered = Tensor | ir.Value | np.ndarray | Sequence["Lowered"]
 """What a rule returns for the result of its primitive, or for each of several."""
 
 
@@ -85,7 +85,7 @@ def element_type(dtype: Any) -> ir.DataType:
 class Graph:
     """Collects nodes, and adds no node or constant twice. A loop's body sees its parent's."""
 
-    def __init__(self, parent: "Graph | None" = None) -> None:
+    def __init__(self, parent: Graph | None = None) -> None:
         self.nodes: list[ir.Node] = []
         self.inputs: list[ir.Value] = []
         self.dimensions: dict[str, ir.Value] = dict(parent.dimensions) if parent else {}
@@ -113,7 +113,8 @@ class Graph:
                 self.cast(x, working) if x is not None and x.meta["dtype"] == dtype else x
                 for x in values[first:]
             ]
-            return list(map(self.cast, self.multi_op(kind, values, count, **attributes), dtypes))
+            results = self.multi_op(kind, values, count, **attributes)
+            return list(map(self.cast, results, dtypes, strict=True))
         attributes = {
             k: x.item() if isinstance(x, np.generic) else x for k, x in attributes.items()
         }

@@ -34,7 +34,7 @@ class _Rows(NamedTuple):
     """The axis of the gather's result, or of the updates, for each of `[*numbers, *whole]`."""
 
     @classmethod
-    def of(cls, shape: Shape, indices: Array, sizes: Shape, numbers: Any, clamp: bool) -> "_Rows":
+    def of(cls, shape: Shape, indices: Array, sizes: Shape, numbers: Any, clamp: bool) -> _Rows:
         """`numbers` are the dimension numbers of a gather, or of a scatter in the same order."""
         window_axes, collapsed, mapped, batching, index_batching = numbers
         kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batching)]

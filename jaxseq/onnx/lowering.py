@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 import jax
 import numpy as np
@@ -16,8 +16,7 @@ from jaxseq.onnx.errors import ExportError, TransformedError
 from jaxseq.onnx.graph import Graph, Lowered, Tensor, is_complex, is_static
 from jaxseq.onnx.kernels import check_dtype
 
-Equation: TypeAlias = core.JaxprEqn
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+type Equation = core.JaxprEqn
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By a primitive's name: `(graph, equation, *tensors, **params)` to tensors or ONNX values."""
@@ -38,7 +37,9 @@ _HINTS = frozenset(
 """Parameters that tell XLA how to work, and leave the function as it is."""
 
 
-def rule(*names: str, complex_too: bool = False) -> Callable[[Rule], Rule]:
+def rule[Rule: Callable[..., Any]](
+    *names: str, complex_too: bool = False
+) -> Callable[[Rule], Rule]:
     """Enters a rule in the table. One that only passes values on can take complex ones too."""
 
     def register(fn: Rule) -> Rule:
@@ -49,7 +50,7 @@ def rule(*names: str, complex_too: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def call_rule(jitted: Callable[..., Any]) -> Callable[[Rule], Rule]:
+def call_rule[Rule: Callable[..., Any]](jitted: Callable[..., Any]) -> Callable[[Rule], Rule]:
     """Enters a rule for calls of a jitted function, to take the place of its body."""
 
     def register(fn: Rule) -> Rule:
@@ -59,7 +60,9 @@ def call_rule(jitted: Callable[..., Any]) -> Callable[[Rule], Rule]:
     return register
 
 
-def jax_rule(*names: str, complex_too: bool = False) -> Callable[[Rule], Rule]:
+def jax_rule[Rule: Callable[..., Any]](
+    *names: str, complex_too: bool = False
+) -> Callable[[Rule], Rule]:
     """Enters a rule that is written in JAX, as `(*arrays, **params)` to arrays."""
 
     def register(fn: Rule) -> Rule:
@@ -131,7 +134,9 @@ def _lower_equation(graph: Graph, equation: Equation, inputs: list[Tensor]) -> S
     if _folds(equation, inputs, has_rule=lowering is not None):
         arrays = (np.broadcast_to(x.source, x.shape) for x in inputs)
         results = primitive.bind(*arrays, **params)
-        return list(map(_known, results if primitive.multiple_results else [results], avals))
+        return list(
+            map(_known, results if primitive.multiple_results else [results], avals, strict=True)
+        )
     if lowering is None:
         raise ExportError(f"jaxseq has no ONNX rule for this primitive{cause}")
     results = lowering(graph, equation, *inputs, **_known_params(lowering, params))
@@ -146,7 +151,7 @@ def _rule_for_call(equation: Equation) -> Callable[..., Any] | None:
     try:
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             plain = jitted.trace(*body.in_avals).jaxpr
-    except (TypeError, ValueError, IndexError):  # It takes no such arguments.
+    except TypeError, ValueError, IndexError:  # It takes no such arguments.
         return None
     return lowering if str(plain) == str(body) else None
 

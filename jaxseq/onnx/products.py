@@ -119,7 +119,7 @@ def _(
 
     def slide(x: Array) -> Array:
         x = x.astype(_accumulation_dtype(x.dtype))
-        for window in map(_Window, range(x.ndim), *options, result.shape):
+        for window in map(_Window, range(x.ndim), *options, result.shape, strict=True):
             steps = window.size, window.stride, window.input_dilation
             if steps != (1, 1, 1) or window.padding != (0, 0):
                 padded = window.pad(x, identity(name, x.dtype))
@@ -153,7 +153,7 @@ def _(
     def convolve(x: Array, kernel: Array) -> Array:
         x, kernel = _widen(x.transpose(x_axes), dtype), _widen(kernel.transpose(kernel_axes), dtype)
         options = kernel.shape[2:], window_strides, padding, lhs_dilation, rhs_dilation
-        windows = list(map(_Window, range(2, x.ndim), *options, shape[2:]))
+        windows = list(map(_Window, range(2, x.ndim), *options, shape[2:], strict=True))
         for window in windows:
             x = window.pad(x, np.zeros((), dtype))
         run = _native if dtype == np.float32 and windows else _by_taps

@@ -13,7 +13,7 @@ from jaxseq.onnx.arithmetic import elementwise
 from jaxseq.onnx.graph import Graph, Lowered, Tensor
 from jaxseq.onnx.lowering import Equation, jax_rule, node, rule, trace
 
-Formula = Callable[[Array], Array]
+type Formula = Callable[[Array], Array]
 _ERFC_UNDERFLOW = 26.5
 
 

@@ -1,7 +1,5 @@
 """`Ragged`: a batch of sequences as one flat buffer plus lengths."""
 
-from __future__ import annotations
-
 import operator
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -234,7 +232,7 @@ class Ragged(TokenArray):
             if not on_hand or is_traced(self) or self.flat_values.ndim != 1:
                 raise ValueError
             tokens = reprlib.repr(jax.tree.map(np.ndarray.tolist, self.to_list()))
-        except (ValueError, AttributeError):  # Also under vmap, or with bad lengths.
+        except ValueError, AttributeError:  # Also under vmap, or with bad lengths.
             shown = getattr(self.values, "shape", self.values)
             return f"Ragged(values={shown}, lengths={self.lengths})"
         return f"Ragged({tokens}, dtype={self.dtype}, capacity={self.capacity})"

@@ -6,7 +6,7 @@ conversions run inside the layer's own `jit`.
 
 import abc
 import dataclasses
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,14 +30,11 @@ from jaxseq.ragged.array import Ragged, innermost_of, replace_innermost, segment
 from jaxseq.ragged.packed import PackedSequence, check_packed, packed_lengths, repack, unpack
 from jaxseq.ragged.segments import Segments, merge_axes, peek_rows, poison
 
-Sequences: TypeAlias = Ragged | PackedSequence | Array | np.ndarray
-"""A batch in any form. An array is padded."""
-
-SameForm = TypeVar("SameForm", bound=Sequences)
-"""The form of an input, which a result then has too."""
+type Sequences = Ragged | PackedSequence | Array | np.ndarray
+"""A batch in any form. An array is padded. In signatures, `SameForm` is one such form."""
 
 
-class Form(abc.ABC, Generic[SameForm]):
+class Form[SameForm: Sequences](abc.ABC):
     """A batch as the caller gave it."""
 
     @property

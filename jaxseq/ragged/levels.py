@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +24,10 @@ from jaxseq.core.checks import (
 from jaxseq.core.compiling import compiled
 from jaxseq.ragged.segments import add_rows, arange, take_rows
 
-Capacity: TypeAlias = int | Sequence[int | None] | None
+type Capacity = int | Sequence[int | None] | None
 """Room for rows, or for the entries under each level, outermost first and ending with rows."""
 
-MaxLength: TypeAlias = int | Sequence[int | None] | None
+type MaxLength = int | Sequence[int | None] | None
 """A bound on the innermost lengths, or one for each level, outermost first."""
 
 

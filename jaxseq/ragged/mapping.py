@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,8 @@ from jaxseq.ragged.tokenwise.graph import Graph, MixesRowsError, Rows
 from jaxseq.ragged.tokenwise.program import FixedSizeError, compile_graph
 from jaxseq.ragged.tokenwise.recording import record
 
-T = TypeVar("T")
 
-
-def map_rows(
+def map_rows[T](
     fn: Callable[..., T],
     rows: Sequence[Array],
     total: Int[Array, ""] | int,
@@ -62,7 +60,7 @@ def map_rows(
     return _clear(results, total, valid, capacity)
 
 
-def _call(caller: str, fn: Callable[..., T], rows: Sequence[Array]) -> tuple[T, Any]:
+def _call[T](caller: str, fn: Callable[..., T], rows: Sequence[Array]) -> tuple[T, Any]:
     """Returns `fn(*rows)`, and the arguments of `compile_graph`."""
     graph = Graph(rows[0].shape[0])
     # With one row or none there is nothing to mix, and its axis cannot be told from others.
@@ -88,7 +86,7 @@ def _check_by_trial(fn: Callable[..., Any], rows: Sequence[Array], results: Any)
     """NumPy code leaves no graph, so it must give every other row the same result again."""
     try:
         again = fn(*(x[1::2] for x in rows))
-    except (TypeError, ValueError, IndexError):  # It closes over an array with an entry per row.
+    except TypeError, ValueError, IndexError:  # It closes over an array with an entry per row.
         return
     for y, part in zip(*map(jax.tree.leaves, (results, again)), strict=True):
         expected = np.asarray(y[1::2], np.complex128)
@@ -135,7 +133,7 @@ def _fill(rows: Sequence[Array], total: Array | int, size: int) -> list[Array]:
 
 
 @compiled("size")
-def _clear(results: T, total: Array | int, valid: Array | None, size: int) -> T:
+def _clear[T](results: T, total: Array | int, valid: Array | None, size: int) -> T:
     def extend(y: Array) -> Array:
         y = chunks.clear_spare_rows(arange(y.shape[0]) < total, y)
         missing = size - y.shape[0]

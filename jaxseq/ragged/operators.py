@@ -1,12 +1,10 @@
 """A `Ragged` as an array of tokens: operators, sums and `map`, none of which sees a spare row."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,26 +21,29 @@ from jaxseq.ragged.mapping import map_rows
 from jaxseq.ragged.segments import arange, poison, select_rows
 from jaxseq.ragged.structure import Structure, bounded_lengths, segments_of, with_level, with_tokens
 
-Operand: TypeAlias = ArrayLike | Structure
+type Operand = ArrayLike | Structure
 """A scalar, an array that broadcasts to one token's shape, or a `Ragged` of the same lengths."""
 
-R = TypeVar("R", bound=Structure)
 
 _COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 
 
-def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[R, Operand], R]:
+def _binary[R: Structure](
+    op: Callable[[Any, Any], Any], reflected: bool = False
+) -> Callable[[R, Operand], R]:
     def method(self: R, other: Operand) -> R:
         return _apply_binary(op, self, other, reflected)
 
     return method
 
 
-def _both_ways(op: Callable[[Any, Any], Any]) -> tuple[Callable[[R, Operand], R], ...]:
+def _both_ways[R: Structure](
+    op: Callable[[Any, Any], Any],
+) -> tuple[Callable[[R, Operand], R], ...]:
     return _binary(op), _binary(op, reflected=True)
 
 
-def _unary(op: Callable[[Any], Any]) -> Callable[[R], R]:
+def _unary[R: Structure](op: Callable[[Any], Any]) -> Callable[[R], R]:
     return lambda self: with_tokens(self, _unary_rows(self.innermost, op))
 
 
@@ -158,7 +159,9 @@ def _count_traced(x: Structure) -> tuple[Array, Array]:
     return segments.total, segments.valid
 
 
-def _apply_binary(op: Callable[[Any, Any], Any], x: R, other: Any, reflected: bool) -> R:
+def _apply_binary[R: Structure](
+    op: Callable[[Any, Any], Any], x: R, other: Any, reflected: bool
+) -> R:
     caller, inner = f"Ragged.__{op.__name__.rstrip('_')}__", x.innermost
     lengths = inner.lengths
     if isinstance(other, Structure):

@@ -1,7 +1,7 @@
 """Operations that combine the tokens of each innermost sequence."""
 
 from functools import partial
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxseq.ragged.segments import (
 )
 from jaxseq.ragged.structure import with_tokens
 
-PoolMode: TypeAlias = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
+type PoolMode = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
 
 
 def sequence_pool(x: Ragged, mode: PoolMode) -> Any:
@@ -38,7 +38,7 @@ def sequence_pool(x: Ragged, mode: PoolMode) -> Any:
         >>> jaxseq.sequence_pool(jaxseq.Ragged.from_list([[1.0, 2.0], [], [5.0]]), "mean").tolist()
         [1.5, 0.0, 5.0]
     """
-    check_choice("sequence_pool", "mode", mode, get_args(PoolMode))
+    check_choice("sequence_pool", "mode", mode, get_args(PoolMode.__value__))
     pooled, fitting = _pool(innermost_of(Axes("sequence_pool"), "x", x), mode)
     sums.check_overflow("sequence_pool", pooled, fitting)
     return replace_innermost(x, pooled)

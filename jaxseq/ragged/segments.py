@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Int
 from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import count_blocks, known, most_of_any_example
 from jaxseq.core.numerics import accumulation_dtype
-
-T = TypeVar("T")
 
 TERMS = 128
 """The most terms to add one after another. The error of a float sum grows with their number."""
@@ -34,9 +32,10 @@ class Segments(NamedTuple):
     positions: Int[Array, " rows"]
     """Each row's place within its sequence."""
 
+    # `jax.jit` reads the annotations before the class exists, so its name is quoted.
     @staticmethod
     @compiled("rows")
-    def of(lengths: Int[Array, " batch"], rows: int) -> "Segments":
+    def of(lengths: Int[Array, " batch"], rows: int) -> "Segments":  # noqa: UP037
         """Lays sequences of these lengths end to end in a buffer of `rows` rows."""
         batch = lengths.shape[0]
         valid = fits(lengths, rows)
@@ -186,7 +185,7 @@ def merge_axes(values: Array) -> Array:
     return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
 
 
-def poison(tree: T, valid: Bool[Array, ""]) -> T:
+def poison[T](tree: T, valid: Bool[Array, ""]) -> T:
     """Turns float leaves to NaN unless `valid`: by a product, so that gradients turn too."""
 
     def scale(leaf: Array) -> Array:

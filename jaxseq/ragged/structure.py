@@ -1,8 +1,6 @@
 """The levels of a `Ragged`: which rows of its buffer belong to which sequence."""
 
-from __future__ import annotations
-
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -122,22 +120,19 @@ class Structure:
         return self.lengths.shape[0]
 
 
-R = TypeVar("R", bound=Structure)
-
-
-def build(kind: type[R], values: Any, lengths: Any, max_length: int | None) -> R:
+def build[R: Structure](kind: type[R], values: Any, lengths: Any, max_length: int | None) -> R:
     """Builds a batch from parts that are known to agree."""
     x = object.__new__(kind)
     x.values, x.lengths, x._max_length = values, lengths, max_length
     return x
 
 
-def with_level(x: R, values: Any, lengths: Any) -> R:
+def with_level[R: Structure](x: R, values: Any, lengths: Any) -> R:
     """Replaces the values and the lengths of the outermost level, and keeps its bound."""
     return build(type(x), values, lengths, x.max_length)
 
 
-def with_tokens(x: R, values: Any, lengths: Any = None) -> R:
+def with_tokens[R: Structure](x: R, values: Any, lengths: Any = None) -> R:
     """Replaces the tokens and, if given, the innermost lengths. Every level keeps its bound."""
     inner = x.innermost
     lengths = inner.lengths if lengths is None else lengths
@@ -151,7 +146,7 @@ def replace_innermost(x: Structure, inner: Any) -> Any:
     return inner
 
 
-def levels_of(x: R) -> list[R]:
+def levels_of[R: Structure](x: R) -> list[R]:
     """`x` and each batch that is nested in it, outermost first."""
     return [x, *levels_of(x.values)] if isinstance(x.values, Structure) else [x]  # type: ignore[list-item]
 
@@ -163,7 +158,7 @@ def is_untyped(x: Structure) -> bool:
     return x.capacity == 0 or not (is_traced(x.lengths) or np.any(np.asarray(x.lengths)))
 
 
-def with_zeros(x: R, token: tuple[int, ...], dtype: DTypeLike) -> R:
+def with_zeros[R: Structure](x: R, token: tuple[int, ...], dtype: DTypeLike) -> R:
     """The same lengths around tokens of zeros."""
     zeros = checks.numpy_for(x.capacity).zeros((x.capacity, *token), dtype)
     return with_level(x, zeros, x.lengths)
@@ -232,7 +227,7 @@ def attach(
     return _empty_spare(values, lengths), lengths, max_length
 
 
-def take_sequences(x: R, rows: Any, valid: Any, room: list[int | None]) -> R:
+def take_sequences[R: Structure](x: R, rows: Any, valid: Any, room: list[int | None]) -> R:
     """Gathers the sequences `rows`, with an empty one wherever a row is out of range."""
     if is_traced(x.lengths, rows):
         lengths = _take_lengths(_outline(x), rows)
@@ -252,7 +247,7 @@ def take_sequences(x: R, rows: Any, valid: Any, room: list[int | None]) -> R:
     return with_level(x, values, lengths)
 
 
-def _outline(x: R) -> R:
+def _outline[R: Structure](x: R) -> R:
     """The outermost level over empty tokens, so that a call neither moves nor reads real ones."""
     return with_zeros(x, (0,), np.int32)
 

@@ -30,7 +30,7 @@ class Batches:
         batch_first: bool,
         token: str = "...",
         kind: Any = None,
-    ) -> "Batches":
+    ) -> Batches:
         """Checks each batch, under the name of its argument, and that their lengths agree."""
         forms = {
             name: as_form(

@@ -1,7 +1,7 @@
 """Elman, LSTM and GRU cells, with PyTorch's mathematics and gate order."""
 
 import dataclasses
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxseq.core.numerics import (
 )
 from jaxseq.recurrent.inputs import Rows, State
 
-Activation: TypeAlias = Literal["tanh", "relu"]
+type Activation = Literal["tanh", "relu"]
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 
 

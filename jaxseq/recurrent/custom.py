@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxseq.core.loops import vary_like, varying_axes
 from jaxseq.core.numerics import index_tree
 from jaxseq.recurrent.inputs import Recurrence, Rows, State, alike, describe, peek_trees
 
-Cell: TypeAlias = Callable[[PyTree, State, Rows], tuple[State, Rows]]
+type Cell = Callable[[PyTree, State, Rows], tuple[State, Rows]]
 """`(params, state, x) -> (state, y)`, where all but `params` have a leading batch axis."""
 
 
@@ -82,7 +82,7 @@ class TracedCell:
     @classmethod
     def of(
         cls, caller: str, name: str, cell: Cell, params: PyTree, state: State, x: Rows
-    ) -> "TracedCell":
+    ) -> TracedCell:
         row = vary_like(peek_trees((state, x), jnp.zeros(1, jnp.int32)), x)
         traced, results = jax.make_jaxpr(cell, return_shape=True)(params, *row)
         _check_results(caller, name, row[0], results)

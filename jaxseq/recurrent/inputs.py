@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jaxtyping import Array, Int, PyTree
@@ -10,15 +10,13 @@ from jaxtyping import Array, Int, PyTree
 from jaxseq.core.loops import vary_like
 from jaxseq.ragged.segments import Segments, arange, peek_rows, select_rows
 
-T = TypeVar("T")
-
-State: TypeAlias = PyTree[Array]
+type State = PyTree[Array]
 """What a cell carries from token to token: arrays with a row for each sequence."""
 
-Rows: TypeAlias = PyTree[Array]
+type Rows = PyTree[Array]
 """Arrays with a row for each token."""
 
-Results: TypeAlias = tuple[tuple[Rows, State], ...]
+type Results = tuple[tuple[Rows, State], ...]
 """The outputs and the final states of each direction."""
 
 
@@ -69,7 +67,9 @@ class Recurrence:
     @property
     def directions(self) -> list[Direction]:
         routes = [self.segments.mirrored if r else arange(self.rows) for r in self.reverse]
-        return list(map(Direction, self.cells, self.initial, vary_like(routes, self.segments)))
+        return list(
+            map(Direction, self.cells, self.initial, vary_like(routes, self.segments), strict=True)
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +85,7 @@ class LinearScan:
     reverse: bool = dataclasses.field(metadata={"static": True})
 
 
-LinearResults: TypeAlias = tuple[Array, Array]
+type LinearResults = tuple[Array, Array]
 """Every token's `h`, and each sequence's final one."""
 
 
@@ -95,12 +95,12 @@ def advance(cell: StagedCell, state: State, projected: Rows) -> tuple[State, Row
     return *cell.activate(state, gates), gates
 
 
-def peek_trees(tree: T, rows: Array) -> T:
+def peek_trees[T](tree: T, rows: Array) -> T:
     """`peek_rows` on every leaf."""
     return jax.tree.map(lambda leaf: peek_rows(leaf, rows), tree)
 
 
-def select_trees(keep: Array, chosen: T, otherwise: T) -> T:
+def select_trees[T](keep: Array, chosen: T, otherwise: T) -> T:
     """`select_rows` on every pair of leaves."""
     return jax.tree.map(partial(select_rows, keep), chosen, otherwise)
 

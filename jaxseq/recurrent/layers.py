@@ -11,11 +11,11 @@ from jaxtyping import Array
 from jaxseq.core.backends import Implementation
 from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.dropout import Noise
-from jaxseq.ragged.forms import SameForm, as_form
+from jaxseq.ragged.forms import Sequences, as_form
 from jaxseq.recurrent.cells import Activation, CellParams, GRUParams, LSTMParams, RNNParams
 from jaxseq.recurrent.inputs import State
 from jaxseq.recurrent.stack import Layers, run_stack
-from jaxseq.recurrent.weights import CellSpec, DrawOptions, Params
+from jaxseq.recurrent.weights import CellSpec, DrawOptions
 
 
 @jax.tree_util.register_dataclass
@@ -109,7 +109,7 @@ def init_gru(
     return _draw_stack("init_gru", spec, key, num_layers, bidirectional)
 
 
-def apply_recurrent(
+def apply_recurrent[SameForm: Sequences](
     params: RecurrentParams,
     x: SameForm,
     lengths: Lengths | None = None,
@@ -156,7 +156,7 @@ def apply_recurrent(
     return run_stack(axes.caller, params.layers, form, initial_state, noise, dtype, implementation)
 
 
-def apply_cells(
+def apply_cells[SameForm: Sequences](
     caller: str,
     layers: Layers,
     x: SameForm,
@@ -200,7 +200,7 @@ def apply_cells(
     return run_stack(caller, layers, form, initial_state, noise, dtype, implementation)
 
 
-def _draw_stack(
+def _draw_stack[Params: CellParams](
     caller: str, spec: CellSpec[Params], key: Array, num_layers: int, bidirectional: bool
 ) -> RecurrentParams:
     check_sizes(caller, num_layers=num_layers)

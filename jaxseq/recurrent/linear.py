@@ -12,7 +12,7 @@ from jaxseq.core.checks import Axes, Lengths
 from jaxseq.core.compiling import compiled
 from jaxseq.core.numerics import accumulation_dtype, cast
 from jaxseq.ragged.array import Ragged
-from jaxseq.ragged.forms import PaddedForm, SameForm, Sequences
+from jaxseq.ragged.forms import PaddedForm, Sequences
 from jaxseq.ragged.packed import PackedSequence
 from jaxseq.ragged.segments import Segments, arange, merge_axes, poison
 from jaxseq.recurrent.backends.accelerator import AcceleratorLinearScan
@@ -31,7 +31,7 @@ LINEAR_SCAN: Operation[LinearScan, LinearResults] = Operation(
 )
 
 
-def linear_scan(
+def linear_scan[SameForm: Sequences](
     a: Sequences | ArrayLike,
     b: SameForm,
     initial_state: Array | None = None,

@@ -30,7 +30,7 @@ def scan_sequences(
     reverse: bool = False,
     batch_first: bool = True,
     implementation: Implementation = "auto",
-) -> tuple[PyTree[Sequences], State]:
+) -> tuple[PyTree, State]:
     """Runs `cell` along every sequence of `x`, with work that follows the real tokens.
 
     Args:
@@ -91,7 +91,7 @@ def _scan(
     state: State,
     reverse: bool,
     implementation: Implementation,
-) -> tuple[PyTree[Sequences], State]:
+) -> tuple[PyTree, State]:
     (leaves, segments), form = batches.open(), batches.forms[0]
     x = jax.tree.unflatten(tree, leaves)
     if cell in BUILT_IN_CELLS:

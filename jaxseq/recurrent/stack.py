@@ -1,7 +1,6 @@
 """The arithmetic of a stack of cells, which the pure functions and the modules share."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +13,19 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.dropout import Noise
 from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import cast, cast_like, compute_dtype, index_tree, stack_trees
-from jaxseq.ragged.forms import Form, SameForm
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import arange, poison
 from jaxseq.recurrent.cells import CellParams
 from jaxseq.recurrent.custom import CustomCell, TracedCell, safe_implementation
 from jaxseq.recurrent.engine import run_recurrence
 from jaxseq.recurrent.inputs import Recurrence, StagedCell, State, alike, describe
 
-Layers: TypeAlias = Sequence[Sequence[CellParams | CustomCell]]
+type Layers = Sequence[Sequence[CellParams | CustomCell]]
 """Cells as `layers[layer][direction]`, forward before backward."""
 
 
 @compiled("caller", "dtype", "implementation")
-def run_stack(
+def run_stack[SameForm: Sequences](
     caller: str,
     layers: Layers,
     form: Form[SameForm],

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jaxtyping import Array
 from jaxseq.core.checks import check_choice, check_sizes
 from jaxseq.core.numerics import accumulation_dtype, rebox, symmetric_uniform, unbox
 from jaxseq.recurrent.cells import Activation, CellParams, GRUParams, RNNParams
-
-Params = TypeVar("Params", bound=CellParams)
 
 
 class DrawOptions(NamedTuple):
@@ -50,7 +48,7 @@ class WeightSpec(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CellSpec(Generic[Params]):
+class CellSpec[Params: CellParams]:
     """A built-in cell's kind, sizes and options."""
 
     kind: type[Params]
@@ -63,7 +61,7 @@ class CellSpec(Generic[Params]):
     def weights(self, caller: str) -> dict[str, WeightSpec]:
         """Checks the options, and returns the weights by their names in `kind`."""
         check_sizes(caller, in_features=self.in_features, hidden_features=self.hidden_features)
-        check_choice(caller, "activation", self.activation, get_args(Activation))
+        check_choice(caller, "activation", self.activation, get_args(Activation.__value__))
         options, hidden, gates = self.options, self.hidden_features, self.kind.num_gates
         uniform = symmetric_uniform(hidden**-0.5)
 

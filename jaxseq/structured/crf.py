@@ -13,7 +13,7 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import known
 from jaxseq.core.numerics import accumulation_dtype, cast, compute_dtype
 from jaxseq.ragged.array import unchecked
-from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form, check_alike, check_tokens
+from jaxseq.ragged.forms import Form, Sequences, as_form, check_alike, check_tokens
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, peek_rows, poison, select_rows, take_rows
 from jaxseq.recurrent.scan import Cell, scan_sequences
@@ -69,7 +69,7 @@ def crf_log_likelihood(
     return _log_likelihood(params, form, gold, valid, implementation)
 
 
-def crf_decode(
+def crf_decode[SameForm: Sequences](
     params: CRFParams,
     emissions: SameForm,
     lengths: Lengths | None = None,
@@ -173,7 +173,7 @@ def _log_likelihood(
 
 
 @compiled("implementation")
-def _decode(
+def _decode[SameForm: Sequences](
     params: CRFParams, form: Form[SameForm], implementation: Implementation
 ) -> tuple[SameForm, Array]:
     transitions, scores, segments = _open(params, form)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float
 from jaxseq.core.checks import Axes, Lengths, as_lengths, check_sizes, invalidate, require
 from jaxseq.core.compiling import compiled
 from jaxseq.ragged.array import Ragged, unchecked
-from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form, check_tokens
+from jaxseq.ragged.forms import Form, Sequences, as_form, check_tokens
 from jaxseq.ragged.rearrange import keep_tokens
 from jaxseq.ragged.reductions import sum_rows
 from jaxseq.ragged.segments import Segments, arange, select_rows
@@ -61,7 +61,7 @@ def ctc_loss(
     return _loss(frames, gold, valid, blank_id)
 
 
-def ctc_align(
+def ctc_align[SameForm: Sequences](
     logits: SameForm,
     labels: Sequences,
     *,
@@ -166,7 +166,7 @@ def _loss(frames: Form, gold: Form, valid: Array, blank_id: int) -> Array:
 
 
 @compiled("blank_id")
-def _align(
+def _align[SameForm: Sequences](
     frames: Form[SameForm], gold: Form, valid: Array, blank_id: int
 ) -> tuple[SameForm, Array]:
     (logits, segments), (labels, spans) = frames.open(), gold.open()

@@ -8,7 +8,7 @@ A walk keeps a fixed number of checkpoints, and the walk back recomputes what li
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,6 @@ from jaxseq.core.loops import (
 from jaxseq.ragged.segments import Segments, arange, merge_axes, peek_rows, put_rows, take_rows
 from jaxseq.structured.softmax import IMPOSSIBLE, LogSoftmax
 
-T = TypeVar("T")
-State = TypeVar("State")
-Carry = TypeVar("Carry")
-
 CHUNK = 16
 """How many frames a walk reads at once. Their states should fit in a CPU's cache."""
 
@@ -36,7 +32,7 @@ _COARSE, _FINE = 128, 32
 """How many checkpoints cover the whole walk, and how many the stretch between two of those."""
 
 
-class Pairs(NamedTuple, Generic[T]):
+class Pairs[T](NamedTuple):
     """Something for each pair's blank, and for its label."""
 
     blank: T
@@ -69,7 +65,7 @@ class Lattice(NamedTuple):
     """Each sequence's last pair, in whose blank all paths are one step after the last frame."""
 
     @classmethod
-    def of(cls, frames: Segments, labels: Array, spans: Segments, blank_id: int) -> "Lattice":
+    def of(cls, frames: Segments, labels: Array, spans: Segments, blank_id: int) -> Lattice:
         """Joins the flat rows of frames and of labels."""
         capacity, batch = labels.shape[0], spans.lengths.shape[0]
         size = power_of_two(known(capacity, 64) / max(known(batch, 1), 1) / 4, 1, 16)
@@ -99,7 +95,7 @@ class Lattice(NamedTuple):
     def each_pair(self, grouped: Float[Array, "groups _"]) -> Float[Array, " pairs"]:
         return merge_axes(jnp.broadcast_to(grouped, self.labels.shape))
 
-    def arrive(
+    def arrive[T](
         self, merge: Callable[[T, T], tuple[T, Array]], states: Pairs[T]
     ) -> tuple[Pairs[T], Pairs[Array]]:
         """Gathers the paths that may enter each state, two kinds at a time.
@@ -114,7 +110,7 @@ class Lattice(NamedTuple):
         label, from_blank = merge(states.label, entering)
         return Pairs(blank, label), Pairs(from_label, from_blank)
 
-    def walk(
+    def walk[State](
         self, advance: Callable[[Array, State], State], start: State, save: bool
     ) -> tuple[State, State | None]:
         """Calls `advance(chunk, state)` on each chunk. Returns the end and any checkpoints."""
@@ -123,7 +119,7 @@ class Lattice(NamedTuple):
         carry = vary_like((start, saved if save else None), (self, start))
         return _advance(advance, jnp.int32(0), count, carry, lambda i: _slot(i, stride))
 
-    def walk_back(
+    def walk_back[State, Carry](
         self,
         advance: Callable[[Array, State], State],
         saved: State,
@@ -165,11 +161,11 @@ def _slot(index: Array, stride: Array) -> Array:
     return jnp.where(index % stride == 0, index // stride, -1)
 
 
-def _load(saved: State, slot: Array) -> State:
+def _load[State](saved: State, slot: Array) -> State:
     return jax.tree.map(lambda buffer: peek_rows(buffer, slot), saved)
 
 
-def _advance(
+def _advance[State, T](
     advance: Callable[[Array, State], State],
     first: Array,
     count: Array,

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +28,12 @@ class _Probability(NamedTuple):
     exponent: Array
 
     @classmethod
-    def of(cls, log_probs: Array) -> "_Probability":
+    def of(cls, log_probs: Array) -> _Probability:
         exponent = jnp.round(lax.stop_gradient(log_probs) * math.log2(math.e))
         # The clip only matters for numbers so large that rounding leaves more than a fraction.
         return cls(jnp.exp(jnp.clip(log_probs - exponent * math.log(2), -1, 1)), exponent)
 
-    def normalised(self) -> "_Probability":
+    def normalised(self) -> _Probability:
         shift = jnp.round(jnp.log2(lax.stop_gradient(self.mantissa)))
         return _Probability(self.mantissa * jaxseq_power_of_two(-shift), self.exponent + shift)
 
@@ -54,7 +54,7 @@ def _add(staying: _Probability, entering: _Probability) -> tuple[_Probability, A
     return _Probability(old + new, top), new / (old + new)
 
 
-_States: TypeAlias = Pairs[_Probability]
+type _States = Pairs[_Probability]
 
 
 def _sum_chunk(
@@ -68,7 +68,7 @@ def _sum_chunk(
 
     def step(states: _States, emitted: Pairs[Array]) -> tuple[_States, Pairs[Array]]:
         arrived, shares = lattice.arrive(_add, states)
-        return Pairs(*map(emit, arrived, emitted)), shares
+        return Pairs(*map(emit, arrived, emitted, strict=True)), shares
 
     states, shares = lax.scan(step, states, lattice.emissions(log_probs, chunk))
     return Pairs(*(x.normalised() for x in states)), shares
@@ -85,8 +85,8 @@ def _step_back(
     return Pairs(blank, label), occupancy
 
 
-_Inputs: TypeAlias = tuple[Float[Array, "rows classes"], Lattice]
-_Saved: TypeAlias = tuple[Array, Array, _States]
+type _Inputs = tuple[Float[Array, "rows classes"], Lattice]
+type _Saved = tuple[Array, Array, _States]
 
 
 class SumOfPaths(Kernel[_Inputs, Array]):
@@ -140,7 +140,7 @@ class SumOfPaths(Kernel[_Inputs, Array]):
         return gradient.astype(logits.dtype), floats(lattice)
 
 
-_Place: TypeAlias = tuple[Int[Array, " batch"], Bool[Array, " batch"]]
+type _Place = tuple[Int[Array, " batch"], Bool[Array, " batch"]]
 """Each sequence's pair, and whether its path is in that pair's label."""
 
 

@@ -36,7 +36,7 @@ class LogSoftmax(NamedTuple):
     """Kept apart from the peaks, which would swallow their digits."""
 
     @classmethod
-    def of(cls, logits: Float[Array, "rows classes"]) -> "LogSoftmax":
+    def of(cls, logits: Float[Array, "rows classes"]) -> LogSoftmax:
         limits = jnp.finfo(accumulation_dtype(logits.dtype))
         peaks = lax.stop_gradient(logits).max(1).astype(limits.dtype)
         peaks = jnp.clip(peaks, limits.min, limits.max)
@@ -45,7 +45,7 @@ class LogSoftmax(NamedTuple):
         )
         return cls(logits, peaks, jnp.log(jnp.where(totals == 0, 1, totals)))
 
-    def at(self, rows: Int[Array, "..."], classes: Int[Array, "..."]) -> Float[Array, "..."]:
+    def at(self, rows: Int[Array, ...], classes: Int[Array, ...]) -> Float[Array, ...]:
         """The indices broadcast. What one out of range gives means nothing."""
         if self.logits.shape[0] == 0:
             return jnp.zeros(jnp.broadcast_shapes(rows.shape, classes.shape), self.peaks.dtype)

@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -19,7 +19,6 @@ from jaxseq.train import report
 from jaxseq.train.checksums import checksum
 from jaxseq.train.errors import UserError
 
-State = TypeVar("State")
 _BYTES_OF_METADATA = 2048  # For each array, with room to spare.
 
 
@@ -63,7 +62,7 @@ class Checkpoints:
                 "The same command goes on from the last one."
             ) from None
 
-    def resume(self, state: State) -> tuple[State, Position]:
+    def resume[State](self, state: State) -> tuple[State, Position]:
         """Returns the latest sound checkpoint or, if there are none, `state` and the start."""
         steps = sorted(self._manager.all_steps(), reverse=True)
         for index, step in enumerate(steps):
@@ -79,7 +78,7 @@ class Checkpoints:
             )
         return state, Position()
 
-    def restore(self, step: int, like: State) -> tuple[State, Position] | None:
+    def restore[State](self, step: int, like: State) -> tuple[State, Position] | None:
         """Returns the checkpoint of a step, unless it is gone or damaged."""
 
         def read(name: str, how: ocp.args.CheckpointArgs) -> Any:

@@ -60,7 +60,7 @@ class RunFolder:
     def config(self) -> Config:
         try:
             return Config.model_validate(self._run()["config"])
-        except (KeyError, pydantic.ValidationError):
+        except KeyError, pydantic.ValidationError:
             raise UserError(f"{self.path / 'run.json'}: its config is damaged.") from None
 
     def vocabularies(self) -> dict[str, Vocabulary]:
@@ -127,7 +127,7 @@ class RunFolder:
     def read_json(self, name: str) -> Any:
         try:
             return json.loads((self.path / name).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise UserError(f"{self.path}: not a run folder, since it has no {name}.") from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.path / name}: it is damaged: {error}.") from None

@@ -11,7 +11,7 @@ from jaxseq.train.errors import UserError
 from jaxseq.train.folder import RunFolder
 from jaxseq.train.tasks import Task
 
-Weights = dict[str, Any]
+type Weights = dict[str, Any]
 PRETRAINED = "embedder.pretrained."
 """How the names of a published encoder's weights start."""
 _LEAST_CAPACITY = 32

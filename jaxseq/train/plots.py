@@ -55,7 +55,7 @@ def plot_confusion(pairs: Sequence[tuple[str, str]]) -> bytes:
     names = [printable(label)[:_LONGEST_LABEL] for label in labels]
     axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
     axes.set_yticks(range(len(names)), names, parse_math=False)
-    for row, column in np.argwhere(counts) if has_counts else ():
+    for row, column in np.argwhere(counts).tolist() if has_counts else ():
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", size=8, color=colour)
     return _png(figure)

@@ -18,7 +18,7 @@ class Vocabulary:
     @classmethod
     def count(
         cls, tokens: Iterable[str], *, min_count: int = 1, reserved: str | None = None
-    ) -> "Vocabulary":
+    ) -> Vocabulary:
         """Lists the commonest first, after a `reserved` entry that no token maps to."""
         common = [token for token, count in Counter(tokens).most_common() if count >= min_count]
         return cls(common if reserved is None else [reserved, *common])

@@ -6,7 +6,7 @@ A chunk of rows then goes through projection, residual, norm and MLP while it is
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -25,8 +25,6 @@ from jaxseq.ragged.mapping import map_rows
 from jaxseq.ragged.segments import Segments
 from jaxseq.transformer.mlp import MLPParams
 from jaxseq.transformer.params import LayerParams, StackParams
-
-T = TypeVar("T")
 
 
 class LayerCache(NamedTuple):
@@ -47,7 +45,7 @@ class Context(NamedTuple):
     memory_masking: Masking | None = None
     memory: tuple[Array, Segments] | None = None
 
-    def map(self, fn: Callable[..., T], rows: Sequence[Array], segments: Segments) -> T:
+    def map[T](self, fn: Callable[..., T], rows: Sequence[Array], segments: Segments) -> T:
         return map_rows(
             fn, rows, segments.total, caller=self.caller, implementation=self.implementation
         )
@@ -62,7 +60,7 @@ class _Stream(NamedTuple):
     def at(self, *rows: Array) -> Array:
         return rows[0] if self.finish is None else self.finish(*rows)
 
-    def then(self, fn: Callable[[Array], Array]) -> "_Stream":
+    def then(self, fn: Callable[[Array], Array]) -> _Stream:
         return _Stream(self.rows, lambda *rows: fn(self.at(*rows)))
 
     def run(self, context: Context) -> Array:

@@ -1,25 +1,23 @@
 """The methods of the Transformer modules, written once for NNX and Linen."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 
 from jaxseq.attention.masks import ScoreMod, Window
 from jaxseq.attention.methods import Methods, RandomStreams
 from jaxseq.core.checks import Lengths
-from jaxseq.ragged.forms import SameForm, Sequences
+from jaxseq.ragged.forms import Sequences
 from jaxseq.transformer import stacks, stepping
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 from jaxseq.transformer.stepping import TransformerCache
 
-Parts = TypeVar("Parts", bound=LayerParams | StackParams | TransformerParams)
 
-
-class _Stepping(Methods[Parts]):
+class _Stepping[Parts: LayerParams | StackParams | TransformerParams](Methods[Parts]):
     is_causal: bool | None
 
-    def step(
+    def step[SameForm: Sequences](
         self,
         cache: TransformerCache,
         x: SameForm,
@@ -37,7 +35,7 @@ class _Stepping(Methods[Parts]):
 
 
 class EncoderMethods(_Stepping[Any]):
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         x: SameForm,
         lengths: Lengths | None = None,
@@ -61,7 +59,7 @@ class EncoderMethods(_Stepping[Any]):
 
 
 class DecoderMethods(_Stepping[Any]):
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         x: SameForm,
         memory: Sequences,
@@ -92,7 +90,7 @@ class DecoderMethods(_Stepping[Any]):
 
 
 class TransformerMethods(_Stepping[TransformerParams]):
-    def __call__(
+    def __call__[SameForm: Sequences](
         self,
         src: Sequences,
         tgt: SameForm,

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -15,9 +15,7 @@ from jaxseq.core.dropout import Noise
 from jaxseq.core.parts import TokenWise, compiled_unless_swapped, parts_dtype, prepare
 from jaxseq.ragged.array import Ragged
 
-Tokens = TypeVar("Tokens", Array, Ragged)
-
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"] | Callable[[Array], Array]
+type Activation = Literal["relu", "gelu", "gelu_tanh", "silu"] | Callable[[Array], Array]
 
 
 def _gelu(x: Array) -> Array:
@@ -90,7 +88,9 @@ def mlp_layout(
 
 
 @compiled_unless_swapped("dtype")
-def apply_mlp(parts: MLPParams, x: Tokens, dtype: DTypeLike | None) -> Tokens:
+def apply_mlp[Tokens: (Array, Ragged)](
+    parts: MLPParams, x: Tokens, dtype: DTypeLike | None
+) -> Tokens:
     """Runs an MLP by itself, on a `Ragged` or an array `[..., features]`."""
     dtype = parts_dtype(dtype, parts, x.dtype)
     mlp = prepare(parts, dtype, Noise())

@@ -48,7 +48,7 @@ class TransformerParams:
 
 def check_norm(caller: str, norm: NormKind, epsilon: float) -> None:
     """Checks the options of a norm."""
-    check_choice(caller, "norm", norm, get_args(NormKind))
+    check_choice(caller, "norm", norm, get_args(NormKind.__value__))
     if not epsilon > 0:
         raise ValueError(f"{caller}: `epsilon` must be positive, got {epsilon}.")
 

@@ -13,13 +13,13 @@ from jaxseq.core.checks import Axes, Lengths, check_sizes, check_type
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import Swapped, compiled_unless_swapped, parts_dtype, prepare
-from jaxseq.ragged.forms import Form, SameForm, Sequences, as_form
+from jaxseq.ragged.forms import Form, Sequences, as_form
 from jaxseq.ragged.segments import Segments
 from jaxseq.transformer.layers import Context, run_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 
 
-def apply_encoder(
+def apply_encoder[SameForm: Sequences](
     params: StackParams | LayerParams,
     x: SameForm,
     lengths: Lengths | None = None,
@@ -68,7 +68,7 @@ def apply_encoder(
     return _run(axes.caller, _Side(stack, form, masking), None, noise, dtype, implementation)
 
 
-def apply_decoder(
+def apply_decoder[SameForm: Sequences](
     params: StackParams | LayerParams,
     x: SameForm,
     memory: Sequences,
@@ -105,7 +105,7 @@ def apply_decoder(
     return _run(axes.caller, *sides, noise, dtype, implementation)
 
 
-def apply_transformer(
+def apply_transformer[SameForm: Sequences](
     params: TransformerParams,
     src: Sequences,
     tgt: SameForm,

@@ -15,7 +15,7 @@ from jaxseq.core.checks import Lengths, check_type
 from jaxseq.core.dropout import Noise
 from jaxseq.core.options import options_for
 from jaxseq.core.parts import Swapped, compiled_unless_swapped, parts_dtype, prepare
-from jaxseq.ragged.forms import Form, SameForm, Sequences
+from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.transformer.layers import Context, LayerCache, project_memory, run_stack
 from jaxseq.transformer.params import LayerParams, StackParams, TransformerParams
 from jaxseq.transformer.stacks import apply_encoder, as_stack, as_tokens
@@ -84,7 +84,7 @@ def init_transformer_cache(
     )
 
 
-def step_transformer(
+def step_transformer[SameForm: Sequences](
     params: TransformerParams | StackParams | LayerParams,
     cache: TransformerCache,
     x: SameForm,
@@ -146,7 +146,7 @@ def _empty_cache(
     memories: Sequence[MemoryCache | None],
 ) -> TransformerCache:
     own = [init_attention_cache(x, batch, max_length, dtype=dtype) for x in attentions]
-    return TransformerCache(tuple(map(LayerCache, own, memories)))
+    return TransformerCache(tuple(map(LayerCache, own, memories, strict=True)))
 
 
 @compiled_unless_swapped("dtype", "implementation")
@@ -165,7 +165,7 @@ def _project_memories(
 
 
 @compiled_unless_swapped("dtype", "implementation")
-def _step(
+def _step[SameForm: Sequences](
     stack: StackParams,
     cache: TransformerCache,
     form: Form[SameForm],

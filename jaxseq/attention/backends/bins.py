@@ -26,7 +26,7 @@ class Bins(NamedTuple):
     shared: Bool[Array, " batch"]
 
     @classmethod
-    def of(cls, pattern: Pattern, room: tuple[int, int], may_share: Bool[Array, ""]) -> "Bins":
+    def of(cls, pattern: Pattern, room: tuple[int, int], may_share: Bool[Array, ""]) -> Bins:
         """Fills bins in order. Each has `room` for so many queries and keys."""
         queries, keys = pattern.queries, pattern.keys
 

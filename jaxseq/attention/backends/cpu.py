@@ -1,7 +1,6 @@
 """For CPUs: groups of tiles that fit in a core's cache, two at a time."""
 
 import math
-from typing import TypeVar
 
 from jax import lax
 from jaxtyping import Array
@@ -10,8 +9,6 @@ from jaxseq.attention.backends.flash import FlashAttention
 from jaxseq.attention.backends.schedule import Plan, mean_lengths, most_strips, tile_size
 from jaxseq.attention.tiles import Heads
 from jaxseq.core.loops import after, known, power_of_two
-
-T = TypeVar("T")
 
 
 class CpuAttention(FlashAttention):
@@ -28,7 +25,7 @@ class CpuAttention(FlashAttention):
         # XLA would fold the transpose into the product, which then runs at half the speed.
         return lax.optimization_barrier(operand)
 
-    def postpone(self, earlier: Array, buffers: T) -> T:
+    def postpone[T](self, earlier: Array, buffers: T) -> T:
         return after(earlier, buffers)
 
 

@@ -8,7 +8,7 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,6 @@ from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import accumulation_dtype, cast_like, zeros_like
 from jaxseq.ragged.segments import add_rows, select_rows
 
-T = TypeVar("T")
-
 
 class FlashAttention(Kernel[Heads, Array]):
     """The tiled kernel. A back end chooses the sizes that it works in.
@@ -50,7 +48,7 @@ class FlashAttention(Kernel[Heads, Array]):
         """Prepares a transposed left operand of the backward pass's products."""
         return operand
 
-    def postpone(self, earlier: Array, buffers: T) -> T:
+    def postpone[T](self, earlier: Array, buffers: T) -> T:
         """May keep XLA from making `buffers` before `earlier` exists, to save memory."""
         return buffers
 
@@ -126,14 +124,14 @@ class _KahanSum(NamedTuple):
     total: TracedScoreMod | None
     error: TracedScoreMod | None
 
-    def add(self, terms: TracedScoreMod) -> "_KahanSum":
+    def add(self, terms: TracedScoreMod) -> _KahanSum:
         def add(total: Array, error: Array, term: Array) -> tuple[Array, Array]:
             if total.size > 2**15:  # XLA scatters into it in place, and each entry has few terms.
                 return total + term, error
             new = total + (term - error)
             return new, (new - total) - (term - error)
 
-        pairs = list(map(add, *map(jax.tree.leaves, (self.total, self.error, terms))))
+        pairs = list(map(add, *map(jax.tree.leaves, (self.total, self.error, terms)), strict=True))
         tree = jax.tree.structure(terms)
         return _KahanSum(*(jax.tree.unflatten(tree, [x[i] for x in pairs]) for i in range(2)))
 

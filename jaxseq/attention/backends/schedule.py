@@ -6,7 +6,7 @@ see, which walk over their keys together, one tile of each at a time.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,6 @@ from jaxseq.attention.tiles import Heads, Spans, Strip, Tile
 from jaxseq.core.checks import is_traced
 from jaxseq.core.loops import count_blocks, known, repeat, vary_like
 from jaxseq.ragged.segments import Segments, arange, peek_rows, put_rows, take_rows
-
-Read = TypeVar("Read")
-Sums = TypeVar("Sums")
-Buffers = TypeVar("Buffers")
 
 
 class Plan(NamedTuple):
@@ -72,7 +68,7 @@ class Group(NamedTuple):
     first_keys: Int[Array, " tiles"]
 
     @classmethod
-    def of(cls, strips: Int[Array, "tiles 7"], size: int) -> "Group":
+    def of(cls, strips: Int[Array, "tiles 7"], size: int) -> Group:
         """Reads some rows of the table of `_list_strips`."""
         number, start, length, first, key_start, key_end, first_key = strips.T
         queries = Strip.of(Spans(start, length), first, size)
@@ -82,7 +78,7 @@ class Group(NamedTuple):
         return put_rows(buffer, self.queries.targets, per_query.swapaxes(1, 2))
 
 
-class Pass(Protocol[Read, Sums, Buffers]):
+class Pass[Read, Sums, Buffers](Protocol):
     """Work on each group, with running sums of its own, and buffers that all of them fill."""
 
     def summed(self) -> tuple[list[Array], list[Array]]:
@@ -100,7 +96,7 @@ class Pass(Protocol[Read, Sums, Buffers]):
         """Writes the group's results."""
 
 
-def run_pass(
+def run_pass[Read, Sums, Buffers](
     work: Pass[Read, Sums, Buffers], heads: Heads, plan: Plan, buffers: Buffers
 ) -> Buffers:
     """Visits every tile in which a query may see a key."""
@@ -162,7 +158,7 @@ def _list_strips(heads: Heads, plan: Plan, bins: Bins | None) -> tuple[Array, Ar
     return take_rows(table, order, (start < end)[order]), (start < end).sum(dtype=jnp.int32)
 
 
-def _loop(
+def _loop[Sums](
     static: int | None, needed: Array, body: Callable[[Array, Sums], Sums], carry: Sums
 ) -> Sums:
     """Makes a `static` number of trips, if the plan has one, or else as many as are `needed`."""

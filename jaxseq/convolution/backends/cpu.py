@@ -50,7 +50,7 @@ class _Chunks(NamedTuple):
     size: int
 
     @staticmethod
-    def of(inputs: Convolution) -> "_Chunks":
+    def of(inputs: Convolution) -> _Chunks:
         taps, width, _ = inputs.kernel.shape
         rows = known(inputs.sliding.outputs.ids.shape[0], 4096)
         # Half of the last chunk is idle on average, so a small buffer gets small chunks.

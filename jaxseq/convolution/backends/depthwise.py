@@ -35,7 +35,7 @@ class _Chunks(NamedTuple):
     targets: Array
 
     @staticmethod
-    def of(inputs: Convolution) -> "_Chunks":
+    def of(inputs: Convolution) -> _Chunks:
         rows = known(inputs.sliding.outputs.ids.shape[0], 4096)
         size = power_of_two(min(rows // 4, 2**17 // inputs.kernel.shape[2]), _BLOCK, 1024)
         spaced = Spaced.of(inputs.sliding, size)
@@ -63,7 +63,7 @@ def _weighted_sum(x: Array, weights: list[Array], count: int, step: int, stride:
         lax.slice_in_dim(x, j * step, j * step + last, stride, x.ndim - 2)
         for j in range(len(weights))
     )
-    return reduce(jnp.add, map(jnp.multiply, shifted, weights))
+    return reduce(jnp.add, map(jnp.multiply, shifted, weights, strict=True))
 
 
 def forward(inputs: Convolution) -> Array:

@@ -20,7 +20,7 @@ class Spaced(NamedTuple):
     """Each sequence's windows, and then those that straddle it and the next."""
 
     @staticmethod
-    def of(sliding: Sliding, multiple: int = 1) -> "Spaced":
+    def of(sliding: Sliding, multiple: int = 1) -> Spaced:
         """The number of places is a multiple of `multiple`."""
         outputs, idle = sliding.outputs, idle_places(sliding.window)
         count = outputs.ids.shape[0] + outputs.lengths.shape[0] * idle

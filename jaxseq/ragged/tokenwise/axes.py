@@ -1,10 +1,10 @@
 """For each JAX primitive, the axes along which it works on every entry separately."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-Shape: TypeAlias = tuple[int, ...]
-Params: TypeAlias = Mapping[str, Any]
+type Shape = tuple[int, ...]
+type Params = Mapping[str, Any]
 
 
 class BatchAxis(NamedTuple):
@@ -94,7 +94,7 @@ _MIXED_AXES: dict[str, Callable[[Params, Sequence[Shape], Shape], Iterable[int]]
 }
 """Primitives that leave their axes in place, and the axes along which each mixes entries."""
 
-Axes: TypeAlias = Iterable[tuple[tuple[int | None, ...], int]]
+type Axes = Iterable[tuple[tuple[int | None, ...], int]]
 
 
 def _removing(removed: Iterable[int], inputs: Sequence[Shape]) -> Axes:

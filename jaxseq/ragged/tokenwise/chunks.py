@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from jaxseq.core.loops import after, count_blocks, most_of_any_example, repeat
 from jaxseq.core.numerics import accumulation_dtype, add_trees, cast_like, zeros_like
 from jaxseq.ragged.segments import arange, peek_rows, poison, select_rows
 from jaxseq.ragged.tokenwise.program import Program
-
-T = TypeVar("T")
 
 SMALL_CHUNK, _LARGE_CHUNK = 128, 512
 
@@ -38,7 +36,7 @@ def fill_spare_rows(live: Array, xs: Sequence[Array]) -> list[Array]:
     return [select_rows(live, x, lax.stop_gradient(select_rows(live[:1], x[:1], 1))) for x in xs]
 
 
-def clear_spare_rows(live: Array, tree: T) -> T:
+def clear_spare_rows[T](live: Array, tree: T) -> T:
     """Zeroes the rows of every leaf that are not `live`."""
     return jax.tree.map(partial(select_rows, live), tree)
 
@@ -150,11 +148,11 @@ def _forward_chunks(rows: int, total: Array) -> list[_Chunks]:
     return [_Chunks(0, large, _LARGE_CHUNK), _Chunks(done, small, SMALL_CHUNK)]
 
 
-def _read(tree: T, start: Array, size: int) -> T:
+def _read[T](tree: T, start: Array, size: int) -> T:
     # XLA would fuse a dynamic slice into the arithmetic after it, which would then not vectorise.
     return jax.tree.map(lambda leaf: peek_rows(leaf, start + arange(size)), tree)
 
 
-def _write(buffers: T, start: Array, values: T) -> T:
+def _write[T](buffers: T, start: Array, values: T) -> T:
     write = partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda buffer, value: write(buffer, value, start, 0), buffers, values)

@@ -1,7 +1,5 @@
 """The operations that a function ran, and where the rows lie in each of its values."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence

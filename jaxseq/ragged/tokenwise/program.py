@@ -3,13 +3,11 @@
 Programs are compared by structure and hold no arrays, so equal layers share one trace.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +18,8 @@ from jaxseq.core.loops import vary_like, varying_axes
 from jaxseq.core.numerics import product
 from jaxseq.ragged.tokenwise.graph import Graph, Node, Route, Rows, Step
 
-Arrays: TypeAlias = Sequence[jax.Array]
-Use: TypeAlias = tuple[Node, Rows | None]
+type Arrays = Sequence[jax.Array]
+type Use = tuple[Node, Rows | None]
 """A node, and the axis along which a chunk needs only its own rows of it, if any."""
 
 _SAVED_PRODUCT_DEPTH = 512

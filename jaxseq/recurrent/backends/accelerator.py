@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,14 @@ from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel
 from jaxseq.recurrent.inputs import LinearScan, Recurrence, Rows, State
 
-T = TypeVar("T")
-
 
 class AcceleratorRecurrence(SweepKernel):
     """Takes whole steps over many lanes, and advances both directions in the same operations."""
 
-    def run(self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
+    def run[T](self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
         run = partial(sweep, *_plan(layer), layer.x)
         if len(layer.cells) == 1:
-            return list(map(run, layer.directions, *extras))
+            return list(map(run, layer.directions, *extras, strict=True))
         results = jax.vmap(run)(*map(stack_trees, (layer.directions, *extras)))
         return [index_tree(results, direction) for direction in range(len(layer.cells))]
 

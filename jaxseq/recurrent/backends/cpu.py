@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import eval_shape, lax
@@ -16,14 +16,12 @@ from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
 from jaxseq.recurrent.inputs import Recurrence, Rows, State
 
-T = TypeVar("T")
-
 
 class CpuRecurrence(SweepKernel):
-    def run(self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
+    def run[T](self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
         def follow(plan: Plan) -> list[T]:
-            schedule = Schedule.of(layer.segments, plan.lanes)
-            return list(map(partial(sweep, plan, schedule, layer.x), layer.directions, *extras))
+            run = partial(sweep, plan, Schedule.of(layer.segments, plan.lanes), layer.x)
+            return list(map(run, layer.directions, *extras, strict=True))
 
         # For a single lane, the backward pass would transpose the kernel again at every step.
         least_lanes = 2 if sweep is sweep_backward else 1
@@ -79,12 +77,12 @@ class _CpuPlan(Plan):
         busy = arange(self.steps) < most_of_any_example(busy_steps)
         return lax.scan(visit, state, (busy, xs), reverse=reverse)
 
-    def lay_out(self, weights: T) -> T:
+    def lay_out[T](self, weights: T) -> T:
         # Products of a few rows are several times slower against a transposed kernel. The barrier
         # makes XLA transpose it in memory once.
         return lax.optimization_barrier(weights)
 
-    def postpone(self, earlier: Rows, buffers: T) -> T:
+    def postpone[T](self, earlier: Rows, buffers: T) -> T:
         return after(earlier, buffers)
 
 

@@ -8,7 +8,7 @@ lane by a token, so its width never changes and few of its slots are idle. Steps
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,8 +17,6 @@ from jaxtyping import Array, Bool, Int
 from jaxseq.core.loops import count_blocks, repeat, vary_like
 from jaxseq.ragged.segments import Segments, arange, offsets_of, peek_rows, put_rows
 from jaxseq.recurrent.inputs import Rows, State
-
-T = TypeVar("T")
 
 
 class Step(NamedTuple):
@@ -48,11 +46,11 @@ class Plan(abc.ABC):
     ) -> tuple[State, Rows]:
         """`lax.scan` over a chunk. It may skip the steps from `busy_steps` on, and give zeros."""
 
-    def lay_out(self, weights: T) -> T:
+    def lay_out[T](self, weights: T) -> T:
         """Prepares transposed weights, which every step of the backward pass reads."""
         return weights
 
-    def postpone(self, earlier: Rows, buffers: T) -> T:
+    def postpone[T](self, earlier: Rows, buffers: T) -> T:
         """May keep XLA from making `buffers` before `earlier` exists, to save memory."""
         return buffers
 
@@ -77,7 +75,7 @@ class Schedule(NamedTuple):
     rows: Int[Array, " rows"]
 
     @classmethod
-    def of(cls, segments: Segments, lanes: int) -> "Schedule":
+    def of(cls, segments: Segments, lanes: int) -> Schedule:
         """Gives each sequence, longest first, to the lane with the least load so far."""
         lengths = segments.lengths
         rows = arange(segments.ids.shape[0])
@@ -98,14 +96,14 @@ class Schedule(NamedTuple):
         )
 
     @classmethod
-    def in_order(cls, segments: Segments, stride: int) -> "Schedule":
+    def in_order(cls, segments: Segments, stride: int) -> Schedule:
         """Gives a lane the sequences that start within the same `stride` rows. It takes no loop."""
         rows = arange(segments.ids.shape[0])
         next_start = jnp.where(segments.positions == 0, rows, rows + segments.remaining + 1)
         starts = jnp.where(segments.live, next_start, segments.total)[::stride]
         return cls(segments, jnp.diff(starts, append=segments.total), starts, rows)
 
-    def for_chunks(
+    def for_chunks[T](
         self, plan: Plan, body: Callable[[Any, T], T], carry: T, reverse: bool = False
     ) -> T:
         """Calls `body(index, carry)` for each chunk that may hold a token."""

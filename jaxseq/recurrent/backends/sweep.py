@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,7 @@ from jaxseq.recurrent.inputs import (
     select_trees,
 )
 
-T = TypeVar("T")
-
-Sweep: TypeAlias = Callable[..., T]
+type Sweep[T] = Callable[..., T]
 """One direction's pass, forward or backward: `(plan, schedule, x, direction, *extras)`."""
 
 
@@ -39,7 +37,7 @@ class SweepKernel(Kernel[Recurrence, Results]):
     """A back end made of the two sweeps below. A subclass plans them."""
 
     @abc.abstractmethod
-    def run(self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
+    def run[T](self, sweep: Sweep[T], layer: Recurrence, *extras: Sequence[Any]) -> list[T]:
         """Calls `sweep` for each direction, with that direction's entry in each of `extras`."""
 
     def forward(self, inputs: Recurrence, save: bool) -> tuple[Results, Any]:
@@ -206,7 +204,7 @@ def _by_step(plan: Plan, tree: Rows) -> Rows:
     return tree_map(lambda leaf: leaf.reshape(plan.steps, plan.lanes, *leaf.shape[1:]), tree)
 
 
-def _put(buffers: T, keep: Array, rows: Array, values: T) -> T:
+def _put[T](buffers: T, keep: Array, rows: Array, values: T) -> T:
     rows = jnp.where(keep, rows, -1)
     return tree_map(lambda buffer, value: put_rows(buffer, rows, value), buffers, values)
 

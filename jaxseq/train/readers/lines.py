@@ -80,7 +80,7 @@ class _Watched(io.RawIOBase):
     def _has_input(self) -> bool:
         try:
             return self._file.seekable() or bool(select.select([self._file], [], [], 0)[0])
-        except (OSError, ValueError):  # Windows cannot poll a pipe.
+        except OSError, ValueError:  # Windows cannot poll a pipe.
             return False
 
 

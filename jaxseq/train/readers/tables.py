@@ -9,8 +9,8 @@ from jaxseq.train.readers.lines import Malformed, Record, plain
 
 HEADER_LINES = 50
 SEPARATORS = ",;\t|"
-Row = tuple[int, list[str]]
-Reread = Callable[[], Iterator[str]]
+type Row = tuple[int, list[str]]
+type Reread = Callable[[], Iterator[str]]
 
 
 class _Header(NamedTuple):

@@ -16,7 +16,7 @@ from jaxseq.train.metrics import Tally
 from jaxseq.train.readers import Example
 from jaxseq.train.vocabulary import Vocabulary
 
-Answer = dict[str, Any]
+type Answer = dict[str, Any]
 """What `jaxseq predict` prints of an example: `prediction`, `probability`, and perhaps more."""
 
 
