@@ -23,7 +23,7 @@ from jaxseq.recurrent.inputs import Recurrence, State
 def scan_sequences(
     cell: Cell,
     params: PyTree,
-    x: PyTree[Sequences],
+    x: PyTree,
     initial_state: State | None = None,
     *,
     lengths: Lengths | None = None,
