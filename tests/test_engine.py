@@ -58,6 +58,15 @@ def test_static_loops_hold_every_token_of_a_bounded_batch(batch, bound, data):
     assert_close(with_gradients(x, state, "wide"), with_gradients(x, state, "reference"), 1e-4)
 
 
+@pytest.mark.parametrize(("init", "hidden"), [(jaxseq.init_lstm, 128), (jaxseq.init_gru, 512)])
+def test_a_kernel_that_is_padded_for_the_cache_gives_the_same_results(init, hidden):
+    params, x = randomised(init, 3, hidden, scale=0.05), ragged(0, [30, 0, 12], 3, spare=2)
+    ours, expected = (
+        jaxseq.apply_recurrent(params, x, implementation=name) for name in ("narrow", "reference")
+    )
+    assert_close(ours, expected)
+
+
 @pytest.mark.parametrize("implementation", ["narrow", "wide"])
 @pytest.mark.parametrize("init", [jaxseq.init_lstm, jaxseq.init_gru])
 def test_a_large_buffer_saves_no_gates_and_gives_the_same_gradients(init, implementation):

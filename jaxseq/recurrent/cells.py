@@ -83,7 +83,11 @@ class CellParams:
         return add_bias(product(x, self.input_kernel), self.bias)
 
     def mix(self, state: State, projected: Array) -> Rows:
-        return projected + product(state, self.recurrent_kernel)
+        return projected + self._recur(state)
+
+    def _recur(self, h: Array) -> Array:
+        # A back end may have given the kernel spare columns.
+        return product(h, self.recurrent_kernel)[:, : self.input_kernel.shape[1]]
 
     def activate(self, state: State, gates: Rows) -> tuple[State, Array]:
         raise NotImplementedError
@@ -161,7 +165,7 @@ class GRUParams(CellParams):
 
     def mix(self, state: Array, projected: Array) -> tuple[Array, Array, Array]:
         at = 2 * self.hidden_features
-        from_state = product(state, self.recurrent_kernel)
+        from_state = self._recur(state)
         return (
             projected[:, :at] + from_state[:, :at],
             projected[:, at:],

@@ -1,5 +1,6 @@
 """For CPUs: cells on a few busy lanes, in chunks that fit the cache, and linear scans in order."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ from jaxseq.ragged.segments import Segments, arange, peek_rows
 from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
 from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
-from jaxseq.recurrent.inputs import Recurrence, Rows, State
+from jaxseq.recurrent.cells import CellParams
+from jaxseq.recurrent.inputs import Recurrence, Rows, StagedCell, State
 
 
 class CpuRecurrence(SweepKernel):
@@ -76,6 +78,18 @@ class _CpuPlan(Plan):
 
         busy = arange(self.steps) < most_of_any_example(busy_steps)
         return lax.scan(visit, state, (busy, xs), reverse=reverse)
+
+    def for_steps(self, cell: StagedCell) -> StagedCell:
+        # A product of a few rows reads down the kernel's columns where they lie. If its rows are a
+        # multiple of 2 kB apart, they evict one another from the cache. A copy with 64 spare bytes
+        # in each row avoids that, and pays off over enough steps.
+        if not isinstance(cell, CellParams) or not 1 < self.lanes < 24 or self.steps < 10:
+            return cell
+        kernel = cell.recurrent_kernel
+        if known(kernel.shape[1], 1) * kernel.dtype.itemsize % 2048:
+            return cell
+        padded = jnp.pad(kernel, [(0, 0), (0, 64 // kernel.dtype.itemsize)])
+        return dataclasses.replace(cell, recurrent_kernel=padded)
 
     def lay_out[T](self, weights: T) -> T:
         # Products of a few rows are several times slower against a transposed kernel. The barrier

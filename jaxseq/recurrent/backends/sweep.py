@@ -65,9 +65,10 @@ def sweep_forward(
 
     state, y, gates = jax.eval_shape(one_step)
     save_gates = save and _worth_saving(gates, cell, route.shape[0])
+    stepping = plan.for_steps(cell)
 
     def step(state: State, projected: Rows) -> tuple[State, Rows]:
-        state, y, gates = advance(cell, state, projected)
+        state, y, gates = advance(stepping, state, projected)
         return state, (y, state, gates if save_gates else None)
 
     def read(chunk: Chunk) -> Rows:
