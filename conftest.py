@@ -49,6 +49,10 @@ def pytest_configure(config):
     # Tests are small, so their time is the compiler's.
     jax.config.update("jax_disable_most_optimizations", True)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+    if jax.__version__.startswith("0.12."):  # Later versions may not know these flags.
+        quick = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter=true"
+        quick += " --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
 
 
 @pytest.fixture(autouse=True)

@@ -63,7 +63,9 @@ def _measure(chosen: list[str], only: list[str] | None, results: dict[str, Any])
     """Fills in `results`, and yields after each figure."""
     described = subprocess.run(["git", "describe", "--always"], cwd=_ROOT, capture_output=True)
     commit = described.stdout.decode().strip()  # It is empty outside a checkout.
-    origin = results["machine"]["name"] + (commit and f", at commit {commit}")
+    machine = results["machine"]
+    origin = f"{machine['name']} with jax {machine['versions']['jax']}"
+    origin += commit and f", at commit {commit}"
     names = [name for name, row in ROWS.items() if {name, row.suite} & set(chosen)]
     with contextlib.closing(Race()) as race:
         for name, mode in _in_turn(race, names, only):

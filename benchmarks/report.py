@@ -30,7 +30,7 @@ def write_docs(results: dict[str, Any], docs: Path) -> None:
         "",
         f"`python -m benchmarks{suite} --write` writes this page, "
         "and [Speed](speed.md) gives the method. "
-        f"Times are milliseconds for a batch. The libraries are {versions}. "
+        f"Times are milliseconds for a batch. The race's libraries are {versions}. "
         f"The floor assumes {machine['peak'] / 1e9:,.0f} GFLOP/s, "
         "the best that a matrix product reached.",
         "",

@@ -150,6 +150,8 @@ def in_float64(module, *inputs, **options):
 
 def test_each_part_keeps_its_own_options_and_mode():
     class Configured(torch.nn.TransformerEncoderLayer):
+        note: str
+
         def __init__(self):
             super().__init__(4, 1, 3, 0.9, torch.nn.GELU("tanh"), 0.5, norm_first=True, bias=False)
             self.note = "An attribute that no call reads."
