@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jaxseq import Ragged
 
@@ -65,7 +64,8 @@ def score(tree):
 
 def run_onnx(proto):
     """Returns a function from a pytree of inputs to a list of outputs."""
-    onnxruntime = pytest.importorskip("onnxruntime")
+    import onnxruntime  # The quick tests run on a Python that it has no build for.
+
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     names = [x.name for x in proto.graph.input]
     return lambda args: session.run(

@@ -63,7 +63,6 @@ LOOPS = {
 }
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops(name):
     shapes = [(5, 4), (1, 1), (0, 3)]
@@ -133,7 +132,6 @@ PRIMITIVES = {
 }
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_primitives_with_indices_out_of_range(name):
     others = [(normal(1, 5, 6), np.array(i, np.int32)) for i in ([1, 0, 1, 4], [9, -1, -20, 0, 2])]

@@ -29,7 +29,6 @@ def with_random_weights(module):
     return module
 
 
-@pytest.mark.quick
 def test_flax_layers_and_activations():
     options = {"rngs": nnx.Rngs(0)}
     zeros = nnx.initializers.zeros  # The weights are replaced, and random ones are slow to draw.
@@ -67,7 +66,6 @@ def test_logarithmic_buckets_of_relative_positions():
     check_rows(buckets, 281)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_convolutions(dtype):
     def convolve(x, stride, padding, dilation, groups, input_dilation=1):
@@ -81,7 +79,6 @@ def test_convolutions(dtype):
     check_rows(lambda x: convolve(x, 1, [(-1, 3)], 1, 1, input_dilation=2), 5)
 
 
-@pytest.mark.quick
 def test_windows():
     def fn(x):
         holes = jnp.where(x > 1.5, jnp.nan, jnp.where(x < 0, -jnp.inf, x))
@@ -96,7 +93,6 @@ def test_windows():
     check_rows(fn, 8, 1, 0)
 
 
-@pytest.mark.quick
 def test_wrapped_calls_export_what_they_compute():
     forward = jax.custom_jvp(jnp.sin)
     forward.defjvps(lambda tangent, y, x: tangent)
@@ -148,7 +144,6 @@ BRANCHES = {
 }
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", BRANCHES)
 def test_a_branch_on_a_size_fixes_that_axis_or_is_refused(name):
     fn, x = BRANCHES[name], normal(0, 2, 3)
@@ -171,7 +166,6 @@ def test_an_empty_example_takes_its_own_branch():
     check(lambda x: x.sum() + (1 if x.shape[0] > 0 else 2), *[[normal(0, 0)]] * 2)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     "build",
     [

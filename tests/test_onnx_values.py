@@ -74,7 +74,6 @@ def test_integers_divide_shift_and_wrap_as_in_xla(dtype):
         check(fn, *pairs(dtype))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-11), ("bfloat16", 1e-2)]
 )

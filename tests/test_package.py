@@ -65,8 +65,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     source = examples(page)
     assert "assert " in source
     monkeypatch.chdir(tmp_path)
-    for oracle in re.findall(r"import (torch|onnxruntime)", source):
-        pytest.importorskip(oracle)
+    if "import torch" in source:
+        pytest.importorskip("torch")
     if "runs/quickstart" in source:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         assert main(["train", "quickstart", "--set", "train.epochs=1", "model.features=32"]) == 0

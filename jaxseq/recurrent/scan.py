@@ -10,7 +10,6 @@ from jaxseq.core.compiling import compiled
 from jaxseq.core.loops import vary_like
 from jaxseq.core.numerics import cast, cast_like, compute_dtype
 from jaxseq.ragged.array import Ragged
-from jaxseq.ragged.forms import Sequences
 from jaxseq.ragged.packed import PackedSequence
 from jaxseq.ragged.segments import poison
 from jaxseq.recurrent.batches import Batches

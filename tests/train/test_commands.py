@@ -26,6 +26,7 @@ def task(training):
 
 
 @pytest.mark.parametrize("file_format", [None, *PIPED])
+@pytest.mark.quick
 def test_each_line_of_a_pipe_is_answered_before_the_next_comes(file_format, task, monkeypatch):
     reading, writing = os.pipe()
     chunks = queue.Queue()

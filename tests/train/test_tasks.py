@@ -18,9 +18,7 @@ from tests.train.conftest import chosen, prepare
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
-        pytest.param(
-            "tagging", "model.character_features=4 model.crf=true", marks=pytest.mark.quick
-        ),
+        ("tagging", "model.character_features=4 model.crf=true"),
         (
             "classification",
             "model.encoder=transformer model.document_layers=1 model.dropout_rate=0.05",
