@@ -92,7 +92,9 @@ def compile_for_h100(case: Case, train: bool) -> Any:
     (device,) = topologies.get_topology_desc(
         "h100", "cuda", target_config=_H100, topology="1x1x1"
     ).devices
-    shaped = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
+    shaped = partial(
+        jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(device)
+    )
 
     def inputs() -> Any:
         params = ours.new_module(workload, jaxseq.nn, rngs=nnx.Rngs(0)).params
