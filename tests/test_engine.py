@@ -28,7 +28,9 @@ def with_gradients(x, state, implementation):
 
 
 @pytest.mark.parametrize(
-    ("batch", "capacity"), [(1, 9), (1, 600), (4, 257), (5, 1030), (50, 1100), (200, 700)]
+    ("batch", "capacity"),
+    [(1, 9), (5, 1030), (50, 1100)]
+    + [pytest.param(*x, marks=pytest.mark.exhaustive) for x in [(1, 600), (4, 257), (200, 700)]],
 )
 @given(data=st.data())
 def test_any_lengths_agree_with_the_reference(batch, capacity, data):

@@ -223,7 +223,13 @@ def test_an_empty_batch_does_not_abort_the_process(tmp_path):
     assert result.stdout.strip() == "[(0, 3, 3), (1, 0, 3), (1, 0, 3)]"
 
 
-@pytest.mark.parametrize("search", [jaxseq.greedy_decode, partial(jaxseq.beam_search, beam_size=2)])
+@pytest.mark.parametrize(
+    "search",
+    [
+        pytest.param(jaxseq.greedy_decode, marks=pytest.mark.exhaustive),
+        partial(jaxseq.beam_search, beam_size=2),
+    ],
+)
 def test_decoding_with_a_cache(search):
     params = randomised(jaxseq.init_decoder, 4, 2, num_layers=2)
     table = jnp.asarray(normal(0, 5, 4))

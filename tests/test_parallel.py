@@ -43,6 +43,7 @@ def test_four_devices_with_an_empty_shard():
     compare_with_one_device(jax.sharding.Mesh(jax.devices("cpu"), ("data",)))
 
 
+@pytest.mark.exhaustive
 def test_two_processes_over_loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

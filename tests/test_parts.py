@@ -66,7 +66,6 @@ def test_rms_norm_a_gated_mlp_and_a_score_mod_equal_their_formulas():
     assert_close(first[0], expected[:1])
 
 
-@pytest.mark.quick
 def test_every_part_can_be_called_in_place_of_being_read():
     decoder = build(jaxseq.nn.TransformerDecoder, num_layers=3, final_norm=True, rotary_base=10.0)
     run = nnx.jit(nnx.value_and_grad(lambda x, m: score(m(x, MEMORY, window=1)), allow_int=True))

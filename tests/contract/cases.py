@@ -342,8 +342,8 @@ CASES = [
 
 VARIANTS = {"rnn", "gru", "self_attention", "cross_attention", "encoder", "transformer"}
 VARIANTS |= {"cached_attention", "cached_decoder", "ctc_align", "ctc_beam"}
-"""These are slow to compile and share most of their code with other cases. Unless the run is
-exhaustive, they skip the tests that each compile them under one more transform."""
+"""These are slow to compile and share most of their code with other cases, so only an exhaustive
+run has them. Each also has a test against an outside oracle or brute force."""
 
 INTEGER_CASES = [
     _operation("erase", lambda _, a, b: _embedded(jaxseq.sequence_erase(_ids(a), [1]))),

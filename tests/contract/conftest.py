@@ -4,11 +4,12 @@ import pytest
 from tests.contract.cases import CASES, INTEGER_CASES, VARIANTS
 from tests.contract.harness import compiled
 
-QUICK = {"lstm", "modern_encoder", "pool"}
+QUICK = {"lstm", "pool"}
 
 
 def _parameter(case):
     marks = [pytest.mark.xdist_group(case.name), *[pytest.mark.quick] * (case.name in QUICK)]
+    marks += [pytest.mark.exhaustive] * (case.name in VARIANTS)
     return pytest.param(case, id=case.name, marks=marks)
 
 
@@ -18,13 +19,6 @@ def case(request):
     yield request.param
     compiled.cache_clear()
     jax.clear_caches()
-
-
-@pytest.fixture
-def transformed(case, request):
-    """For a test that compiles its case under one more transform."""
-    if case.name in VARIANTS and not request.config.getoption("--exhaustive"):
-        pytest.skip("It runs with --exhaustive.")
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def test_zero_sizes_are_ordinary(case, params, batch, time):
         assert [d_x.shape for d_x in result.d_xs] == [(batch, time, WIDTH)] * 2
 
 
-def test_vmap_over_no_examples(case, params, transformed):
+def test_vmap_over_no_examples(case, params):
     none = jax.tree.map(lambda x: x[None][:0], inputs())
 
     def total(params):
@@ -161,13 +161,13 @@ def test_wrong_shapes_and_dtypes_raise(case, params):
                 jax.eval_shape(lambda x=wrong: run(params, (x, xs[1]), lengths))
 
 
-def test_per_example_gradients_with_mapped_lengths(case, params, transformed):
+def test_per_example_gradients_with_mapped_lengths(case, params):
     examples = inputs(), inputs([0] * 5, [0] * 5), inputs([2, 7, 7, 7, 6], [1, 0, 7, 7, 2], seed=5)
     mapped = jax.jit(jax.vmap(compiled(case), (None, 0)))(params, stack(*examples))
     assert_close(mapped, stack(*(compiled(case)(params, given) for given in examples)), 1e-4)
 
 
-def test_remat_and_scan_inside_shard_map(case, params, transformed):
+def test_remat_and_scan_inside_shard_map(case, params):
     mesh = jaxseq.parallel.data_mesh()
     examples = [inputs([i, 7, 0, 2, 1], seed=i) for i in range(mesh.size)] + [
         inputs([0] * 5, [0] * 5)
@@ -189,7 +189,7 @@ def test_remat_and_scan_inside_shard_map(case, params, transformed):
     )
 
 
-def test_forward_mode_and_second_derivatives(case, params, transformed):
+def test_forward_mode_and_second_derivatives(case, params):
     """In float64, against finite differences of the value and of the gradient."""
     with jax.enable_x64():
         (xs, lengths), step = inputs(fill=0.0), 1e-6
@@ -211,7 +211,7 @@ def test_forward_mode_and_second_derivatives(case, params, transformed):
         assert_close(derivatives(point)[1], slopes, 1e-5)
 
 
-def test_bfloat16_is_close(case, params, transformed):
+def test_bfloat16_is_close(case, params):
     given = inputs()
     low = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, given.xs))
     rounded = jax.tree.map(lambda x: x.astype(np.float32), low)
@@ -224,7 +224,7 @@ def test_bfloat16_is_close(case, params, transformed):
     )
 
 
-def test_it_lowers_for_every_platform(case, params, transformed):
+def test_it_lowers_for_every_platform(case, params):
     run = jax.jit(lambda *args: tuple(differentiated(loss_function(case))(*args)))
     exported = jax.export.export(run, platforms=["cpu", "cuda", "tpu"])(params, inputs())
     assert "callback" not in exported.mlir_module()
