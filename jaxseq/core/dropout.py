@@ -19,7 +19,7 @@ from jaxseq.core.checks import check_rate
 class Noise:
     """A dropout rate and a seed, which is `None` when nothing is dropped."""
 
-    seed: UInt32[Array, ...] | None = None
+    seed: UInt32[Array, "*coordinates"] | None = None
     rate: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     @classmethod

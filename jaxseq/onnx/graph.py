@@ -58,7 +58,7 @@ class Tensor:
         return self.constant and is_static(self.shape)
 
 
-type Lowered = Tensor | ir.Value | np.ndarray | Sequence["Lowered"]
+type Lowered = Tensor | ir.Value | np.ndarray | Sequence[Lowered]
 """What a rule returns for the result of its primitive, or for each of several."""
 
 

@@ -45,7 +45,9 @@ class LogSoftmax(NamedTuple):
         )
         return cls(logits, peaks, jnp.log(jnp.where(totals == 0, 1, totals)))
 
-    def at(self, rows: Int[Array, ...], classes: Int[Array, ...]) -> Float[Array, ...]:
+    def at(
+        self, rows: Int[Array, "*#picks"], classes: Int[Array, "*#picks"]
+    ) -> Float[Array, "*picks"]:
         """The indices broadcast. What one out of range gives means nothing."""
         if self.logits.shape[0] == 0:
             return jnp.zeros(jnp.broadcast_shapes(rows.shape, classes.shape), self.peaks.dtype)
