@@ -103,7 +103,7 @@ class Checkpoint:
 
     def _download(self, names: Iterable[str]) -> Path:
         # One worker keeps to the connection that listed the files. Opening another fails in httpx2
-        # if HF_HUB_ETAG_TIMEOUT is very large, as it often is for a mirror.
+        # if HF_HUB_ETAG_TIMEOUT is very large.
         return Path(
             huggingface_hub.snapshot_download(
                 self.name, revision=self._revision, allow_patterns=list(names), max_workers=1

@@ -343,7 +343,7 @@ CASES = [
 VARIANTS = {"rnn", "gru", "self_attention", "cross_attention", "encoder", "transformer"}
 VARIANTS |= {"cached_attention", "cached_decoder", "ctc_align", "ctc_beam"}
 """These are slow to compile and share most of their code with other cases, so only an exhaustive
-run has them. Each also has a test against an outside oracle or brute force."""
+run has them."""
 
 INTEGER_CASES = [
     _operation("erase", lambda _, a, b: _embedded(jaxseq.sequence_erase(_ids(a), [1]))),
