@@ -60,13 +60,24 @@ def test_static_loops_hold_every_token_of_a_bounded_batch(batch, bound, data):
     assert_close(with_gradients(x, state, "wide"), with_gradients(x, state, "reference"), 1e-4)
 
 
-@pytest.mark.parametrize(("init", "hidden"), [(jaxseq.init_lstm, 128), (jaxseq.init_gru, 512)])
-def test_a_kernel_that_is_padded_for_the_cache_gives_the_same_results(init, hidden):
-    params, x = randomised(init, 3, hidden, scale=0.05), ragged(0, [30, 0, 12], 3, spare=2)
-    ours, expected = (
-        jaxseq.apply_recurrent(params, x, implementation=name) for name in ("narrow", "reference")
-    )
-    assert_close(ours, expected)
+@pytest.mark.parametrize(
+    ("init", "hidden", "lengths", "spare"),
+    [
+        (jaxseq.init_lstm, 128, [30, 0, 12], 2),
+        (jaxseq.init_lstm, 192, [40], 3),
+        (jaxseq.init_gru, 224, [9, 0, 3, 20] * 6, 70),
+    ],
+    ids=["spare columns", "one lane", "on the left"],
+)
+def test_the_form_of_a_wide_kernel_changes_no_result(init, hidden, lengths, spare):
+    params, x = randomised(init, 3, hidden, scale=0.05), ragged(0, lengths, 3, spare=spare)
+
+    def loss(params, implementation):
+        results = jaxseq.apply_recurrent(params, x, implementation=implementation)
+        return score(results), results
+
+    run = jax.jit(jax.grad(loss, has_aux=True), static_argnums=1)
+    assert_close(run(params, "narrow"), run(params, "reference"), 1e-4)
 
 
 @pytest.mark.parametrize("implementation", ["narrow", "wide"])

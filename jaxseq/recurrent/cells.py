@@ -1,7 +1,7 @@
 """Elman, LSTM and GRU cells, with PyTorch's mathematics and gate order."""
 
 import dataclasses
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxseq.core.numerics import (
     product,
     sigmoid,
 )
-from jaxseq.recurrent.inputs import Rows, State
+from jaxseq.recurrent.inputs import Rows, State, multiply
 
 type Activation = Literal["tanh", "relu"]
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -86,11 +86,17 @@ class CellParams:
         return projected + self._recur(state)
 
     def _recur(self, h: Array) -> Array:
-        # A back end may have given the kernel spare columns.
-        return product(h, self.recurrent_kernel)[:, : self.input_kernel.shape[1]]
+        return multiply(product, h, self.recurrent_kernel, self.input_kernel.shape[1])
 
     def activate(self, state: State, gates: Rows) -> tuple[State, Array]:
         raise NotImplementedError
+
+    @property
+    def state_kernels(self) -> list[Array]:
+        return [self.recurrent_kernel]
+
+    def with_state_kernels(self, kernels: list[Any]) -> Self:
+        return dataclasses.replace(self, recurrent_kernel=kernels[0])
 
 
 @jax.tree_util.register_dataclass

@@ -1,10 +1,12 @@
 """What the back ends of a recurrence and of a linear scan are given."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jaxseq.core.loops import vary_like
@@ -31,6 +33,35 @@ class StagedCell(Protocol):
 
     def activate(self, state: State, gates: Rows) -> tuple[State, Rows]:
         """Returns `(state, output)`. The backward pass runs this again."""
+
+    @property
+    def state_kernels(self) -> list[Array]:
+        """The matrices that `mix` multiplies by."""
+
+    def with_state_kernels(self, kernels: list[Any]) -> StagedCell:
+        """Replaces those with a `StepKernel` for each."""
+
+
+class StepKernel(NamedTuple):
+    """A kernel as a back end has stored it for its steps, perhaps with spare columns."""
+
+    matrix: Array
+    transposed: bool = False
+    on_left: bool = False
+    """Whether to make it the left operand, and compute `(kernel.T @ x.T).T`."""
+
+
+def multiply(
+    dot: Callable[[Array, Array], Array], x: Array, kernel: Array | StepKernel, width: int
+) -> Array:
+    """The first `width` columns of `dot(x, kernel)`."""
+    matrix, transposed, on_left = kernel if isinstance(kernel, StepKernel) else StepKernel(kernel)
+    # XLA folds a transpose into the product that reads it, and into that product's gradient.
+    matrix = matrix if transposed == on_left else matrix.T
+    if not on_left:
+        return dot(x, matrix)[:, :width]
+    # Without the barriers, it would swap the operands back.
+    return lax.optimization_barrier(dot(matrix, lax.optimization_barrier(x.T))).T
 
 
 class Direction(NamedTuple):

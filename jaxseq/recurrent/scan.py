@@ -14,9 +14,10 @@ from jaxseq.ragged.packed import PackedSequence
 from jaxseq.ragged.segments import poison
 from jaxseq.recurrent.batches import Batches
 from jaxseq.recurrent.cells import BUILT_IN_CELLS
-from jaxseq.recurrent.custom import Cell, TracedCell, safe_implementation
+from jaxseq.recurrent.custom import safe_implementation
 from jaxseq.recurrent.engine import run_recurrence
 from jaxseq.recurrent.inputs import Recurrence, State
+from jaxseq.recurrent.traced import Cell, TracedCell
 
 
 def scan_sequences(

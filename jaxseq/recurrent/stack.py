@@ -16,9 +16,10 @@ from jaxseq.core.numerics import cast, cast_like, compute_dtype, index_tree, sta
 from jaxseq.ragged.forms import Form, Sequences
 from jaxseq.ragged.segments import arange, poison
 from jaxseq.recurrent.cells import CellParams
-from jaxseq.recurrent.custom import CustomCell, TracedCell, safe_implementation
+from jaxseq.recurrent.custom import CustomCell, safe_implementation
 from jaxseq.recurrent.engine import run_recurrence
 from jaxseq.recurrent.inputs import Recurrence, StagedCell, State, alike, describe
+from jaxseq.recurrent.traced import TracedCell
 
 type Layers = Sequence[Sequence[CellParams | CustomCell]]
 """Cells as `layers[layer][direction]`, forward before backward."""

@@ -15,8 +15,7 @@ from jaxseq.ragged.segments import Segments, arange, peek_rows
 from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
 from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
-from jaxseq.recurrent.cells import CellParams
-from jaxseq.recurrent.inputs import Recurrence, Rows, StagedCell, State
+from jaxseq.recurrent.inputs import Recurrence, Rows, State, StepKernel
 
 
 class CpuRecurrence(SweepKernel):
@@ -25,40 +24,56 @@ class CpuRecurrence(SweepKernel):
             run = partial(sweep, plan, Schedule.of(layer.segments, plan.lanes), layer.x)
             return list(map(run, layer.directions, *extras, strict=True))
 
-        # For a single lane, the backward pass would transpose the kernel again at every step.
-        least_lanes = 2 if sweep is sweep_backward else 1
-        plan = _plan(layer, layer.equal_lengths, least_lanes)
+        forward = sweep is not sweep_backward
+        plan = _plan(layer, layer.equal_lengths, forward)
         if known(layer.batch, 0) < 32 or plan.lanes >= layer.batch:
             return follow(plan)
         # A lane for each sequence multiplies much faster, if the lanes stay busy. They do when the
         # longest sequence is at most a third longer than the mean, as in a bucketed batch.
         excess = 3 * layer.segments.lengths.max() - 4 * (layer.segments.total // layer.batch)
-        lane_each = _plan(layer, True, least_lanes)
+        lane_each = _plan(layer, True, forward)
         return lax.cond(
             most_of_any_example(excess) > 0, lambda: follow(plan), lambda: follow(lane_each)
         )
 
 
-def _plan(layer: Recurrence, lane_each: bool, least_lanes: int) -> Plan:
+def _plan(layer: Recurrence, lane_each: bool, forward: bool) -> Plan:
     batch, rows = known(layer.batch, 64), known(layer.rows, 4096)
-    if lane_each or batch <= 4:
-        lanes = batch
-    else:
-        # No lane can be shorter than the longest sequence, which is typically a few times the
-        # mean, so more lanes would stand idle. Matrix kernels work on six rows at a time.
-        lanes = 4 if batch < 16 else min((batch + 18) // 30 * 6, 96)
-    # Half of the last chunk is idle on average, so a small buffer gets small chunks.
-    size = min(max(256, rows // 32), 768, rows)
-    steps = count_blocks(size, lanes)
-    return _CpuPlan(
-        max(lanes, least_lanes),
-        steps,
-        chunks=1 if steps >= rows else None,
-        prefetch=rows >= 4 * size,
-    )
+    wide = any(map(_is_wide, layer.cells[0].state_kernels))
+    lanes = batch if lane_each else _count_lanes(batch, wide)
+    # Half of the last chunk is idle on average, so a small buffer gets small chunks. Those of the
+    # backward pass are larger, since each adds to the gradients of all the weights.
+    prefetch, least = rows >= 1024, 256
+    if forward and prefetch and lanes < 24:
+        least = 144  # One more chunk is projected in vain.
+    elif forward and lanes == 1 and rows <= 256:
+        least = 32  # The steps are so slow that a small product costs little more.
+    steps = count_blocks(min(max(least, rows // 32), 768, rows), lanes)
+    chunks = 1 if steps >= rows else None
+    return _CpuPlan(lanes, steps, chunks, prefetch, forward=forward, rows=rows)
 
 
+def _count_lanes(batch: int, wide: bool) -> int:
+    """About a quarter of the batch, in the multiples that XLA's matrix kernels work in.
+
+    No lane can be shorter than the longest sequence, which is typically a few times the mean, so
+    more lanes would stand idle.
+    """
+    if batch < (24 if wide else 16):
+        return min(batch, 4)
+    return min((batch + 16) // 32 * 8 if wide else (batch + 18) // 30 * 6, 96)
+
+
+def _is_wide(kernel: Array) -> bool:
+    """Whether it multiplies a few lanes faster as the left operand, which is read row by row."""
+    return kernel.dtype == jnp.float32 and known(kernel.size, 0) >= 2**17
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _CpuPlan(Plan):
+    forward: bool
+    rows: int
+
     def scan(
         self, step: Step, state: State, xs: Rows, busy_steps: Array, reverse: bool
     ) -> tuple[State, Rows]:
@@ -79,22 +94,33 @@ class _CpuPlan(Plan):
         busy = arange(self.steps) < most_of_any_example(busy_steps)
         return lax.scan(visit, state, (busy, xs), reverse=reverse)
 
-    def for_steps(self, cell: StagedCell) -> StagedCell:
+    def for_steps(self, kernel: Array) -> StepKernel:
+        if self.lanes == 1:  # XLA multiplies a vector by either side of a matrix where it lies.
+            return StepKernel(kernel)
+        return self._for_forward(kernel) if self.forward else self._for_backward(kernel)
+
+    def _for_forward(self, kernel: Array) -> StepKernel:
+        # The barrier makes XLA transpose the kernel in memory, which pays off over enough tokens.
+        if self._faster_on_left(kernel) and self.rows >= max(256, kernel.shape[0]):
+            return StepKernel(lax.optimization_barrier(kernel.T), transposed=True, on_left=True)
         # A product of a few rows reads down the kernel's columns where they lie. If its rows are a
         # multiple of 2 kB apart, they evict one another from the cache. A copy with 64 spare bytes
-        # in each row avoids that, and pays off over enough steps.
-        if not isinstance(cell, CellParams) or not 1 < self.lanes < 24 or self.steps < 10:
-            return cell
-        kernel = cell.recurrent_kernel
-        if known(kernel.shape[1], 1) * kernel.dtype.itemsize % 2048:
-            return cell
-        padded = jnp.pad(kernel, [(0, 0), (0, 64 // kernel.dtype.itemsize)])
-        return dataclasses.replace(cell, recurrent_kernel=padded)
+        # in each row avoids that.
+        evicts = known(kernel.shape[1], 1) * kernel.dtype.itemsize % 2048 == 0
+        if evicts and self.lanes < 24 and self.steps >= 10:
+            kernel = jnp.pad(kernel, [(0, 0), (0, 64 // kernel.dtype.itemsize)])
+        return StepKernel(kernel)
 
-    def lay_out[T](self, weights: T) -> T:
-        # Products of a few rows are several times slower against a transposed kernel. The barrier
-        # makes XLA transpose it in memory once.
-        return lax.optimization_barrier(weights)
+    def _for_backward(self, kernel: Array) -> StepKernel:
+        # This pass multiplies by the transpose. On the left, that reads the kernel as it lies. On
+        # the right it needs a transposed copy, or else it is several times slower.
+        if self._faster_on_left(kernel) and self.lanes <= 32:
+            return StepKernel(kernel, on_left=True)
+        return StepKernel(lax.optimization_barrier(kernel.T), transposed=True)
+
+    def _faster_on_left(self, kernel: Array) -> bool:
+        """The lanes then lie along a vector register, which they must fill evenly."""
+        return _is_wide(kernel) and (self.lanes == 2 or self.lanes % 4 == 0)
 
     def postpone[T](self, earlier: Rows, buffers: T) -> T:
         return after(earlier, buffers)

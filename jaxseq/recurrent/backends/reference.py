@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,13 @@ class _LinearCell(NamedTuple):
         a, b = gates
         h = a * state + b
         return h, h
+
+    @property
+    def state_kernels(self) -> list[Array]:
+        return []
+
+    def with_state_kernels(self, kernels: list[Any]) -> _LinearCell:
+        return self
 
 
 def _token_by_token(layer: Recurrence, direction: Direction) -> tuple[Rows, State]:

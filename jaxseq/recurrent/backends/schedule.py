@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxseq.core.loops import count_blocks, repeat, vary_like
 from jaxseq.ragged.segments import Segments, arange, offsets_of, peek_rows, put_rows
-from jaxseq.recurrent.inputs import Rows, StagedCell, State
+from jaxseq.recurrent.inputs import Rows, State, StepKernel
 
 
 class Step(NamedTuple):
@@ -46,13 +46,9 @@ class Plan(abc.ABC):
     ) -> tuple[State, Rows]:
         """`lax.scan` over a chunk. It may skip the steps from `busy_steps` on, and give zeros."""
 
-    def for_steps(self, cell: StagedCell) -> StagedCell:
-        """Prepares the weights that every step of the forward pass reads."""
-        return cell
-
-    def lay_out[T](self, weights: T) -> T:
-        """Prepares transposed weights, which every step of the backward pass reads."""
-        return weights
+    def for_steps(self, kernel: Array) -> StepKernel:
+        """Prepares a kernel that every step reads."""
+        return StepKernel(kernel)
 
     def postpone[T](self, earlier: Rows, buffers: T) -> T:
         """May keep XLA from making `buffers` before `earlier` exists, to save memory."""

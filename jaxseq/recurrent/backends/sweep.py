@@ -65,7 +65,7 @@ def sweep_forward(
 
     state, y, gates = jax.eval_shape(one_step)
     save_gates = save and _worth_saving(gates, cell, route.shape[0])
-    stepping = plan.for_steps(cell)
+    stepping = _for_steps(plan, cell)
 
     def step(state: State, projected: Rows) -> tuple[State, Rows]:
         state, y, gates = advance(stepping, state, projected)
@@ -112,14 +112,12 @@ def sweep_backward(
     """Returns the cotangents of the cell, the initial states and `x`."""
     cell, initial, route = direction
     (states, all_gates), (d_outputs, d_final) = saved, cotangents
-    # Each step multiplies by the transposed kernels. It gets them by differentiating `mix` on
-    # weights that were transposed twice, so that XLA cancels all but this first transpose.
-    flipped = plan.lay_out(_transpose(cell))
+    stepping = _for_steps(plan, cell)
 
     def step(projected: Rows, d_after: State, inputs: Rows) -> tuple[State, Rows]:
         state, gates, d_y = inputs
         d_direct, d_gates = pull_back(cell.activate, (state, gates), (d_after, d_y))
-        d_mixed, _ = pull_back(_transpose(flipped).mix, (state, projected), d_gates)
+        d_mixed, _ = pull_back(stepping.mix, (state, projected), d_gates)
         d_state = add_trees(d_direct, d_mixed)
         return d_state, (d_gates, d_after, d_state)
 
@@ -201,6 +199,10 @@ def _scan_steps(
     return plan.scan(Step(fetch, run), state, (entered, xs), chunk.busy_steps, reverse)
 
 
+def _for_steps(plan: Plan, cell: StagedCell) -> StagedCell:
+    return cell.with_state_kernels(list(map(plan.for_steps, cell.state_kernels)))
+
+
 def _by_step(plan: Plan, tree: Rows) -> Rows:
     return tree_map(lambda leaf: leaf.reshape(plan.steps, plan.lanes, *leaf.shape[1:]), tree)
 
@@ -208,7 +210,3 @@ def _by_step(plan: Plan, tree: Rows) -> Rows:
 def _put[T](buffers: T, keep: Array, rows: Array, values: T) -> T:
     rows = jnp.where(keep, rows, -1)
     return tree_map(lambda buffer, value: put_rows(buffer, rows, value), buffers, values)
-
-
-def _transpose(cell: StagedCell) -> StagedCell:
-    return tree_map(jnp.transpose, cell)
