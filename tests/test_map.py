@@ -183,3 +183,36 @@ def test_numpy_code_is_held_to_the_same_rule():
     for fn in (lambda x: np.asarray(x).cumsum(0), lambda x: jnp.asarray(np.asarray(x)[::-1])):
         with pytest.raises(ValueError, match="changes with the other rows"):
             x.map(fn)
+
+
+@pytest.mark.parametrize("capacity", [17, 600])
+def test_costly_rows_give_the_same_results_at_every_fill(capacity):
+    """Large chunks, small chunks and both, also in a buffer too small for cheap rows to chunk."""
+    kernel, values = 0.1 * normal(1, WIDTH, 2**17 // WIDTH + 1), normal(2, capacity, WIDTH)
+
+    def fn(kernel, x):
+        return jnp.tanh(x @ kernel)[:, :2]
+
+    @jax.jit
+    def mapped(kernel, values, lengths):
+        return Ragged(values, lengths, capacity=capacity).map(lambda x: fn(kernel, x)).values
+
+    def plain(kernel, values, lengths):
+        return jnp.where(jnp.arange(capacity)[:, None] < lengths[0], fn(kernel, values), 0)
+
+    pulls = [jax.jit(jax.grad(lambda *a, f=f: score(f(*a)), (0, 1))) for f in (mapped, plain)]
+    for share in 0, 0.05, 0.2, 0.3, 0.5, 0.55, 0.75, 0.8, 1:
+        arguments = kernel, values, jnp.array([round(share * capacity)])
+        assert_close(mapped(*arguments), plain(*arguments))
+        assert_close(*(pull(*arguments) for pull in pulls), 1e-4)
+    assert has_loop(mapped, *arguments)
+
+
+def test_an_input_that_does_not_move_adds_nothing_to_a_slope():
+    kernel, x = jnp.ones((WIDTH, 2**15)), Ragged(jnp.zeros((15, WIDTH)), [15], capacity=20)
+
+    @jax.jit
+    def mapped(kernel, x):
+        return x.map(lambda x: (jnp.sqrt(x) @ kernel)[:, :2]).values
+
+    assert_zero(jax.jvp(lambda kernel: mapped(kernel, x), (kernel,), (kernel,)))

@@ -45,6 +45,27 @@ def gradient_only_if[T](flag: jax.Array, tree: T) -> T:
     return jax.tree.map(guard, tree)
 
 
+def differentiated_as[T](plain: Callable[[Any], T], fast: Callable[[Any], T], inputs: Any) -> T:
+    """Returns `fast(inputs)`. Wherever JAX differentiates it, it runs the equal `plain` instead."""
+
+    def differentiate(primals: Any, tangents: Any) -> tuple[T, T]:
+        (leaves, tree), dots = jax.tree.flatten(*primals), jax.tree.leaves(tangents)
+        # A tangent of zeros for an input that does not move could meet an infinite slope.
+        moving = [not isinstance(dot, SymbolicZero) for dot in dots]
+
+        def call(*values: jax.Array) -> T:
+            moved = iter(values)
+            merged = [next(moved) if moves else x for x, moves in zip(leaves, moving, strict=True)]
+            return plain(jax.tree.unflatten(tree, merged))
+
+        with jax.numpy_dtype_promotion("standard"):
+            return jax.jvp(call, list(compress(leaves, moving)), list(compress(dots, moving)))
+
+    run = jax.custom_jvp(lambda inputs: fast(inputs))
+    run.defjvp(differentiate, symbolic_zeros=True)
+    return run(vary_like(inputs, inputs))
+
+
 class Passes(Protocol):
     """A function of a pytree, and its gradient. See `jaxseq.core.backends.Kernel`."""
 

@@ -21,6 +21,9 @@ from jaxseq.ragged.tokenwise.graph import Graph, MixesRowsError, Rows
 from jaxseq.ragged.tokenwise.program import FixedSizeError, compile_graph
 from jaxseq.ragged.tokenwise.recording import record
 
+_FEW_ROWS = 12
+"""A product of up to this many rows takes little more time than reading its weights."""
+
 
 def map_rows[T](
     fn: Callable[..., T],
@@ -47,16 +50,16 @@ def map_rows[T](
     except MixesRowsError as error:
         error.args = (f"{caller}: {error}",)
         raise
-    if staged and _worth_chunking(rows):
+    if staged and _may_chunk(rows, total):
         # The compiler drops the call on the whole buffer, whose results then go unused.
         with contextlib.suppress(FixedSizeError):
             program, weights, xs = compile_graph(*traced)
             originals = {id(node.value): x for node, x in zip(traced[2], rows, strict=True)}
             xs = [originals.get(id(x), x) for x in xs]
             tokens = chunks.Tokens(program, weights, xs, jnp.asarray(total), valid)
-            return jax.tree.unflatten(
-                jax.tree.structure(results), _in_chunks(tokens, implementation)
-            )
+            if capacity > chunks.SMALL_CHUNK or tokens.heavy:
+                leaves = _in_chunks(tokens, implementation)
+                return jax.tree.unflatten(jax.tree.structure(results), leaves)
     return _clear(results, total, valid, capacity)
 
 
@@ -97,10 +100,11 @@ def _check_by_trial(fn: Callable[..., Any], rows: Sequence[Array], results: Any)
             )
 
 
-def _worth_chunking(rows: Sequence[Array]) -> bool:
+def _may_chunk(rows: Sequence[Array], total: Array | int) -> bool:
     """An export sizes its buffers to the data, and Explicit mesh axes forbid slicing rows."""
     explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in rows)
-    large = known(rows[0].shape[0], 0) > chunks.SMALL_CHUNK
+    # A small buffer gains only by skipping spare rows, and one with a static total is likely full.
+    large = known(rows[0].shape[0], 0) > (_FEW_ROWS if is_traced(total) else chunks.SMALL_CHUNK)
     return large and not explicit and exporter.value is None
 
 
@@ -145,4 +149,4 @@ def _clear[T](results: T, total: Array | int, valid: Array | None, size: int) ->
 
 @compiled("implementation")
 def _in_chunks(tokens: chunks.Tokens, implementation: Implementation) -> list[Array]:
-    return chunks.TOKEN_WISE(tokens, implementation)
+    return chunks.run_tokens(tokens, implementation)

@@ -17,7 +17,7 @@ from jaxseq.attention.multi_head import attend_with_cache, positions_of, without
 from jaxseq.attention.projections import AttentionParams
 from jaxseq.attention.tiles import Spans
 from jaxseq.core.backends import Implementation
-from jaxseq.core.checks import check_type
+from jaxseq.core.checks import check_type, is_traced
 from jaxseq.core.dropout import Noise
 from jaxseq.core.parts import Swapped, TokenWise
 from jaxseq.ragged.array import Ragged, unchecked
@@ -44,11 +44,14 @@ class Context(NamedTuple):
     masking: Masking
     memory_masking: Masking | None = None
     memory: tuple[Array, Segments] | None = None
+    full: bool = False
+    """Whether every row of `segments` is known to hold a token, as in a step of decoding."""
 
     def map[T](self, fn: Callable[..., T], rows: Sequence[Array], segments: Segments) -> T:
-        return map_rows(
-            fn, rows, segments.total, caller=self.caller, implementation=self.implementation
-        )
+        capacity = rows[0].shape[0]
+        full = self.full and segments is self.segments and not is_traced(capacity)
+        total = capacity if full else segments.total
+        return map_rows(fn, rows, total, caller=self.caller, implementation=self.implementation)
 
 
 class _Stream(NamedTuple):

@@ -196,7 +196,9 @@ def _run(
         if side.stack is None:
             return x, segments
         maskings = side.masking, side.memory_masking
-        context = Context(caller, segments, common, implementation, *maskings, memory)
+        context = Context(
+            caller, segments, common, implementation, *maskings, memory, side.form.even
+        )
         return run_stack(prepare(side.stack, common, noise), x, context)[1], segments
 
     memory = None if source is None else run(source, None)

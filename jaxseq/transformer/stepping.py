@@ -176,7 +176,9 @@ def _step[SameForm: Sequences](
 ) -> tuple[TransformerCache, SameForm]:
     x, segments = form.open()
     dtype = parts_dtype(dtype, stack, x.dtype)
-    context = Context("step_transformer", segments, dtype, implementation, masking, memory_masking)
+    context = Context(
+        "step_transformer", segments, dtype, implementation, masking, memory_masking, full=form.even
+    )
     layers, y = run_stack(prepare(stack, dtype, Noise()), x, context, cache.layers)
     own, memory = layers[0]
     valid = own.valid & (memory is None or memory.valid)

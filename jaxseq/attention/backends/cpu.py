@@ -46,5 +46,11 @@ def _sides(heads: Heads, shares_bins: bool) -> tuple[int, int]:
     # Each tile reads its keys anew, so long sequences gain more from tall tiles than wide ones.
     scales = (6.6, 9) if means[0] < 200 else (9, 6.6)
     sides = (power_of_two(x * math.sqrt(n), 1, 128) for x, n in zip(scales, means, strict=True))
-    queries, keys = (min(x, known(most, x)) for x, most in zip(sides, heads.sizes, strict=True))
+    queries, keys = map(_fit, sides, means, heads.sizes, strict=True)
     return queries, keys
+
+
+def _fit(side: int, mean: float, most: int) -> int:
+    """Stretches a side over a whole sequence, rather than leave a second tile nearly empty."""
+    most = known(most, side)
+    return most if most <= side or mean == most < 1.5 * side else side

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxseq.core.autodiff import floats, pull_back
-from jaxseq.core.backends import Backend, Kernel, Operation
-from jaxseq.core.loops import after, count_blocks, most_of_any_example, repeat
+from jaxseq.core.autodiff import differentiated_as, floats, pull_back
+from jaxseq.core.backends import Backend, Implementation, Kernel, Operation
+from jaxseq.core.loops import after, count_blocks, known, most_of_any_example, repeat
 from jaxseq.core.numerics import accumulation_dtype, add_trees, cast_like, zeros_like
 from jaxseq.ragged.segments import arange, peek_rows, poison, select_rows
 from jaxseq.ragged.tokenwise.program import Program
@@ -29,6 +29,11 @@ class Tokens(NamedTuple):
     total: Int[Array, ""]
     valid: Bool[Array, ""] | None
     """If false, the results are NaN. In a chunk that costs nothing, unlike a pass of its own."""
+
+    @property
+    def heavy(self) -> bool:
+        """Whether a row costs so much that skipping a few repays the compiling of another loop."""
+        return sum(known(weight.size, 0) for weight in self.weights) >= 2**17
 
 
 def fill_spare_rows(live: Array, xs: Sequence[Array]) -> list[Array]:
@@ -92,7 +97,7 @@ class Cpu(Kernel[Tokens, list[Array]]):
             return _write(results, start, run_rows(rows, _read(xs, start, chunks.size)))
 
         results = after(xs, zeros_like(jax.eval_shape(run_rows, arange(program.rows), xs)))
-        for chunks in _forward_chunks(program.rows, most_of_any_example(total)):
+        for chunks in _forward_chunks(program.rows, most_of_any_example(total), inputs.heavy):
             results = repeat(chunks.count, partial(run_chunk, chunks), results)
         return results
 
@@ -119,6 +124,13 @@ TOKEN_WISE = Operation("map", {"reference": Reference(), "narrow": Cpu(), "wide"
 TOKEN_WISE.backends["cudnn"] = Accelerator()  # For the work around cuDNN's attention.
 
 
+def run_tokens(tokens: Tokens, implementation: Implementation) -> list[Array]:
+    """The program's results. JAX differentiates a buffer of one small chunk faster by itself."""
+    run = partial(TOKEN_WISE, implementation=implementation)
+    small = tokens.program.rows <= SMALL_CHUNK
+    return differentiated_as(Reference(), run, tokens) if small else run(tokens)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Chunks:
     """`count` chunks of `size` rows, from row `first`."""
@@ -138,14 +150,20 @@ def _even_chunks(rows: int, total: Array) -> _Chunks:
     return _Chunks(0, count_blocks(total, size), size)
 
 
-def _forward_chunks(rows: int, total: Array) -> list[_Chunks]:
-    """Large chunks, which multiply fastest, and then small ones for the rest."""
-    if rows < 2 * _LARGE_CHUNK:
+def _forward_chunks(rows: int, total: Array, heavy: bool) -> list[_Chunks]:
+    """Large chunks, which multiply fastest, and then a few small ones for the rest."""
+    if rows >= 2 * _LARGE_CHUNK:
+        large = _LARGE_CHUNK
+    elif heavy:
+        large = count_blocks(rows, count_blocks(rows, _LARGE_CHUNK))
+    else:
         return [_even_chunks(rows, total)]
-    large = (total + SMALL_CHUNK - 1) // _LARGE_CHUNK
-    done = large * _LARGE_CHUNK
-    small = count_blocks(total - done, SMALL_CHUNK)
-    return [_Chunks(0, large, _LARGE_CHUNK), _Chunks(done, small, SMALL_CHUNK)]
+    small = count_blocks(large, 4)
+    # Each chunk reads all the weights, so three very small ones take longer than a large one.
+    rest = small * (3 if small >= 96 else 2)
+    count = jnp.maximum(count_blocks(total - rest, large), 0)
+    done = count * large
+    return [_Chunks(0, count, large), _Chunks(done, count_blocks(total - done, small), small)]
 
 
 def _read[T](tree: T, start: Array, size: int) -> T:
