@@ -75,7 +75,7 @@ def batcher(workload: Workload, train: bool) -> Runner:
 
 def tagger(workload: Workload, train: bool) -> Runner | None:
     """Every step of one epoch of `configs/ewt_tagger.toml`, batching and optimiser included."""
-    from jaxseq.train import predictor, update
+    from jaxseq.train import batches, predictor, update
 
     if (loaded := load_treebank()) is None:
         return None
@@ -83,7 +83,9 @@ def tagger(workload: Workload, train: bool) -> Runner | None:
     config = task.config.train
     mesh = jaxseq.parallel.data_mesh()
     network = predictor.Network(task)
-    dealer = task.batcher(examples, config.batch_size, training=True, num_shards=mesh.size)
+    rows = [task.inputs.encode(x) | task.targets(x) for x in examples]
+    depths, slots = task.inputs.depths | {"labels": 1}, config.batch_size // mesh.size
+    dealer = batches.Batches(rows, depths, slots, seed=config.seed, num_shards=mesh.size)
     optimizer = update.make_optimizer(config, 10_000)
     weights = network.draw()
     step = update.make_update(network, optimizer, mesh, 0)
@@ -97,7 +99,7 @@ def tagger(workload: Workload, train: bool) -> Runner | None:
             )
             float(loss)
 
-    run(dealer.plan(0)[:3])
+    run(dealer.plan(0))  # Batches may have several shapes, and each is compiled.
     return Runner([lambda: run(dealer.plan(0))], warm_up=slice(0))
 
 

@@ -119,7 +119,7 @@ def tagger(workload: Workload, train: bool) -> Runner | None:
     task, examples = loaded
     model = _Tagger(task).to(DEVICE)
     config = task.config.train
-    rows = list(map(task.inputs, examples))
+    rows = list(map(task.inputs.encode, examples))
     optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, fused=True)
     words = torch.tensor(np.concatenate([row["tokens"] for row in rows])).long()
     tags = torch.tensor(np.concatenate([task.targets(x)["labels"] for x in examples])).long()
