@@ -105,9 +105,9 @@ class _CpuPlan(Plan):
             return StepKernel(lax.optimization_barrier(kernel.T), transposed=True, on_left=True)
         # A product of a few rows reads down the kernel's columns where they lie. If its rows are a
         # multiple of 2 kB apart, they evict one another from the cache. A copy with 64 spare bytes
-        # in each row avoids that.
+        # in each row avoids that, and pays off over ten steps.
         evicts = known(kernel.shape[1], 1) * kernel.dtype.itemsize % 2048 == 0
-        if evicts and self.lanes < 24 and self.steps >= 10:
+        if evicts and self.lanes < 24 and self.rows > 9 * self.lanes:
             kernel = jnp.pad(kernel, [(0, 0), (0, 64 // kernel.dtype.itemsize)])
         return StepKernel(kernel)
 
