@@ -49,17 +49,11 @@ def differentiated_as[T](plain: Callable[[Any], T], fast: Callable[[Any], T], in
     """Returns `fast(inputs)`. Wherever JAX differentiates it, it runs the equal `plain` instead."""
 
     def differentiate(primals: Any, tangents: Any) -> tuple[T, T]:
-        (leaves, tree), dots = jax.tree.flatten(*primals), jax.tree.leaves(tangents)
         # A tangent of zeros for an input that does not move could meet an infinite slope.
-        moving = [not isinstance(dot, SymbolicZero) for dot in dots]
-
-        def call(*values: jax.Array) -> T:
-            moved = iter(values)
-            merged = [next(moved) if moves else x for x, moves in zip(leaves, moving, strict=True)]
-            return plain(jax.tree.unflatten(tree, merged))
-
+        moving = partial(jax.tree.map, lambda dot, x: None if isinstance(dot, SymbolicZero) else x)
+        point, direction = moving(tangents, primals), moving(tangents, tangents)
         with jax.numpy_dtype_promotion("standard"):
-            return jax.jvp(call, list(compress(leaves, moving)), list(compress(dots, moving)))
+            return jax.jvp(lambda moved: plain(*_overlay(moved, primals)), (point,), (direction,))
 
     run = jax.custom_jvp(lambda inputs: fast(inputs))
     run.defjvp(differentiate, symbolic_zeros=True)
@@ -166,10 +160,14 @@ def _no_tangent(leaf: jax.Array) -> SymbolicZero:
 
 
 def _on_floats(fn: Callable[..., Any], args: tuple[Any, ...], replaced: tuple[Any, ...]) -> Any:
-    merged = jax.tree.map(
-        lambda new, old: old if new is None else new, replaced, args, is_leaf=lambda x: x is None
+    return floats(fn(*_overlay(replaced, args)))
+
+
+def _overlay[T](replaced: T, tree: T) -> T:
+    """`tree`, with the leaves of `replaced` wherever those are not `None`."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, replaced, tree, is_leaf=lambda x: x is None
     )
-    return floats(fn(*merged))
 
 
 def _push_forward(passes: Passes, inputs: Any, outputs: Any, saved: Any, tangents: Any) -> Any:
