@@ -1,7 +1,8 @@
 """Cuts any cell function into the stages of a `StagedCell`, at its products with weights.
 
-Those that need no state are then done for many steps at once, as a built-in cell's are. The
-backward pass repeats none at each step, and finds the weights' gradients a chunk at a time.
+Those that need no state are then done for many steps at once, as a built-in cell's are. Nor
+does the backward pass repeat those of the state itself at each step. Other products stay in
+`activate`.
 """
 
 import dataclasses
