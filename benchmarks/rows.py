@@ -159,7 +159,7 @@ def _rows() -> dict[str, Row]:
     for name in _OPERATIONS:
         for batch in (64, 640):
             rows[f"{name}, batch {batch}"] = Row(
-                "operations", replace(_LSTM, batch=batch), contenders, ("infer",), (name,), 3
+                "operations", replace(_LSTM, batch=batch), contenders, ("infer",), (name,), 11
             )
     return rows | {f"gpu-{name}": _on_gpu(workload) for name, workload in gpu.WORKLOADS.items()}
 

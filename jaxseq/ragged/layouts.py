@@ -12,6 +12,7 @@ from jaxseq.ragged.segments import (
     fits,
     merge_axes,
     poison,
+    prefix_sums,
     put_rows,
     select_rows,
     take_rows,
@@ -74,6 +75,6 @@ def unmask(padded: Array, mask: Bool[Array, "batch time"], capacity: int) -> Arr
 @compiled("capacity")
 def compact(values: Array, keep: Bool[Array, " rows"], capacity: int) -> Array:
     """Moves the rows to keep to the front of `capacity` rows, in order."""
-    targets = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, -1)
+    targets = jnp.where(keep, prefix_sums(keep) - 1, -1)
     sources = put_rows(jnp.full(capacity, -1, jnp.int32), targets, arange(keep.shape[0]))
     return poison(take_rows(values, sources), keep.sum() <= capacity)

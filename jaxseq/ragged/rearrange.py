@@ -1,6 +1,7 @@
 """Operations that move, copy or remove the tokens of each innermost sequence."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -204,11 +205,14 @@ def sequence_erase(x: Ragged, tokens: Any) -> Ragged:
     axes = Axes("sequence_erase")
     inner = innermost_of(axes, "x", x, "", jnp.integer)
     as_integers(axes, "tokens", tokens, "count")
-    tokens = jnp.asarray(tokens) if is_traced(tokens) else np.asarray(tokens)
+    xp, dtype = jnp if is_traced(tokens) else np, jax.dtypes.canonicalize_dtype(inner.dtype)
+    tokens = xp.asarray(tokens)
     if tokens.shape[0] == 0:
-        tokens = np.zeros(0, np.int32)
-    dtype = jax.dtypes.canonicalize_dtype(inner.dtype)
-    return replace_innermost(x, _erase(inner, tokens.astype(dtype), representable(tokens, dtype)))
+        return replace_innermost(x, keep_tokens(inner, jnp.ones(inner.capacity, bool)))
+    # Tokens that `dtype` cannot hold would wrap, so one that it can hold stands in for them.
+    possible = representable(tokens, dtype)
+    tokens = xp.sort(xp.where(possible, tokens, tokens[possible.argmax()]).astype(dtype))
+    return replace_innermost(x, _erase(inner, tokens, possible.any()))
 
 
 def sequence_reshape(x: Ragged, features: int) -> Ragged:
@@ -275,7 +279,7 @@ def _concat(batches: list[Ragged], valid: Array) -> Ragged:
     parts = [segments_of(x) for x in batches]
     count = len(batches) * batches[0].lengths.shape[0]
     valid &= jnp.stack([part.valid for part in parts]).all()
-    bases = offsets_of(jnp.array([x.capacity for x in batches]))
+    bases = list(accumulate((x.capacity for x in batches), initial=0))
     starts = jnp.stack([part.starts + bases[i] for i, part in enumerate(parts)], axis=1)
     lengths = invalidate(jnp.stack([x.lengths for x in batches], axis=1), valid)
     values = jnp.concatenate([x.values for x in batches])
@@ -286,13 +290,9 @@ def _concat(batches: list[Ragged], valid: Array) -> Ragged:
 
 
 @compiled()
-def _erase(x: Ragged, tokens: Array, possible: Array) -> Ragged:
-    """Tokens that are not `possible` in the dtype of `x` have wrapped, and must match nothing."""
-    if tokens.shape[0] == 0:
-        return keep_tokens(x, jnp.ones(x.capacity, bool))
-    tokens = jnp.sort(jnp.where(possible, tokens, tokens[jnp.argmax(possible)]))
-    nearest = peek_rows(tokens, jnp.searchsorted(tokens, x.values))
-    return keep_tokens(x, (nearest != x.values) | ~possible.any())
+def _erase(x: Ragged, tokens: Array, any_possible: Array) -> Ragged:
+    nearest = peek_rows(tokens, jnp.searchsorted(tokens, x.values, method="scan_unrolled"))
+    return keep_tokens(x, (nearest != x.values) | ~any_possible)
 
 
 @compiled()

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxseq.core.backends import exporter
 from jaxseq.core.compiling import compiled
-from jaxseq.core.loops import count_blocks, known, most_of_any_example
+from jaxseq.core.loops import count_blocks, known, most_of_any_example, vary_like
 from jaxseq.core.numerics import accumulation_dtype
 
 TERMS = 128
@@ -40,10 +41,11 @@ class Segments(NamedTuple):
         batch = lengths.shape[0]
         valid = fits(lengths, rows)
         share, extra = jnp.divmod(jnp.int32(rows), jnp.maximum(jnp.int32(batch), 1))
-        lengths = jnp.where(valid, lengths, share + (arange(batch) < extra))
-        offsets = offsets_of(lengths)
-        ids = jnp.cumsum(jnp.zeros(rows, jnp.int32).at[offsets[1:]].add(1, mode="drop"))
-        return Segments(valid, lengths, offsets[:-1], ids, arange(rows) - offsets[ids])
+        even = arange(batch + 1) * share + jnp.minimum(arange(batch + 1), extra)
+        offsets = jnp.where(valid, offsets_of(lengths), even)
+        starts, ends = offsets[:-1], offsets[1:]
+        ids = prefix_sums(jnp.zeros(rows, jnp.int32).at[ends].add(1, mode="drop"))
+        return Segments(valid, ends - starts, starts, ids, arange(rows) - offsets[ids])
 
     @property
     def live(self) -> Bool[Array, " rows"]:
@@ -130,14 +132,32 @@ def arange(size: int) -> Int[Array, " size"]:
     return jnp.arange(size, dtype=jnp.int32)
 
 
+@compiled()
+def prefix_sums(counts: Int[Array, " size"] | Bool[Array, " size"]) -> Int[Array, " size"]:
+    """`jnp.cumsum`, in int32.
+
+    On a CPU, XLA compiles a loop over scalars to one kernel. Its own `cumsum` is a tree of
+    overlapping windows, which takes several kernels and five times as long.
+    """
+
+    def in_turn(counts: Array) -> Array:
+        zero = vary_like(jnp.int32(0), counts)
+        return jax.lax.scan(lambda total, count: (total + count,) * 2, zero, counts)[1]
+
+    counts, at_once = counts.astype(jnp.int32), partial(jnp.cumsum, dtype=jnp.int32)
+    if exporter.value is not None:
+        return at_once(counts)
+    return jax.lax.platform_dependent(counts, cpu=in_turn, default=at_once)
+
+
 def offsets_of(lengths: Int[Array, " batch"]) -> Int[Array, " batch+1"]:
     """Where each sequence starts, and where the last one ends."""
-    return jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
+    return jnp.pad(prefix_sums(lengths), (1, 0))
 
 
 def fits(lengths: Int[Array, " batch"], rows: int) -> Bool[Array, ""]:
     """Whether no length is negative and together they fit in `rows`."""
-    ends = jnp.cumsum(lengths, dtype=jnp.int32)  # The first to overflow is negative.
+    ends = prefix_sums(lengths)  # The first to overflow is negative.
     return jnp.all((lengths >= 0) & (ends >= 0) & (ends <= rows))
 
 
