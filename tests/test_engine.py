@@ -80,6 +80,22 @@ def test_the_form_of_a_wide_kernel_changes_no_result(init, hidden, lengths, spar
     assert_close(run(params, "narrow"), run(params, "reference"), 1e-4)
 
 
+def test_a_kernel_on_the_left_keeps_second_derivatives_under_vmap():
+    params = randomised(jaxseq.init_gru, 3, 224, scale=0.05)
+    batches = ragged(0, [30, 0, 3, 20], 3, spare=2), ragged(1, [1, 7, 40, 5], 3, spare=2)
+    x = jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(implementation):
+        def loss(params):
+            apply = functools.partial(jaxseq.apply_recurrent, params, implementation=implementation)
+            return jax.vmap(lambda x: score(apply(x)))(x).sum()
+
+        return jax.jvp(jax.grad(loss), (params,), (params,))
+
+    assert_close(derivatives("narrow"), derivatives("reference"), 1e-4)
+
+
 @pytest.mark.parametrize("implementation", ["narrow", "wide"])
 @pytest.mark.parametrize("init", [jaxseq.init_lstm, jaxseq.init_gru])
 def test_a_large_buffer_saves_no_gates_and_gives_the_same_gradients(init, implementation):

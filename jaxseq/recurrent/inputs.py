@@ -51,17 +51,36 @@ class StepKernel(NamedTuple):
     """Whether to make it the left operand, and compute `(kernel.T @ x.T).T`."""
 
 
-def multiply(
-    dot: Callable[[Array, Array], Array], x: Array, kernel: Array | StepKernel, width: int
-) -> Array:
+type Dot = Callable[[Array, Array], Array]
+
+
+def multiply(dot: Dot, x: Array, kernel: Array | StepKernel, width: int) -> Array:
     """The first `width` columns of `dot(x, kernel)`."""
     matrix, transposed, on_left = kernel if isinstance(kernel, StepKernel) else StepKernel(kernel)
+    if on_left:
+        return (_on_left if transposed else _on_left_going_back)(dot, x, matrix)
     # XLA folds a transpose into the product that reads it, and into that product's gradient.
-    matrix = matrix if transposed == on_left else matrix.T
-    if not on_left:
-        return dot(x, matrix)[:, :width]
-    # Without the barriers, it would swap the operands back.
+    return dot(x, matrix.T if transposed else matrix)[:, :width]
+
+
+def _on_left(dot: Dot, x: Array, matrix: Array) -> Array:
+    """`x @ matrix.T`. Without the barriers, XLA would swap the operands back."""
     return lax.optimization_barrier(dot(matrix, lax.optimization_barrier(x.T))).T
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _on_left_going_back(dot: Dot, x: Array, kernel: Array) -> Array:
+    """`x @ kernel`, for a backward step, which wants only the gradient of `x`.
+
+    JAX's own rule puts the cotangent on the left. XLA undoes that, but not under `vmap`.
+    """
+    return dot(x, kernel)
+
+
+_on_left_going_back.defvjp(
+    lambda dot, x, kernel: (dot(x, kernel), (x, kernel)),
+    lambda dot, saved, d_y: (_on_left(dot, d_y, saved[1]).astype(saved[0].dtype), None),
+)
 
 
 class Direction(NamedTuple):

@@ -39,12 +39,15 @@ class CpuRecurrence(SweepKernel):
 
 def _plan(layer: Recurrence, lane_each: bool, forward: bool) -> Plan:
     batch, rows = known(layer.batch, 64), known(layer.rows, 4096)
-    wide = any(map(_is_wide, layer.cells[0].state_kernels))
+    kernels = layer.cells[0].state_kernels
+    wide = any(map(_is_wide, kernels))
     lanes = batch if lane_each else _count_lanes(batch, wide)
     # Half of the last chunk is idle on average, so a small buffer gets small chunks. Those of the
     # backward pass are larger, since each adds to the gradients of all the weights.
     prefetch, least = rows >= 1024, 256
-    if forward and prefetch and lanes < 24:
+    if lanes == 4 and wide and all(known(kernel.size, 0) <= 2**20 for kernel in kernels):
+        least = 96  # As fast as larger chunks, and `vmap` multiplies their idle rows.
+    elif forward and prefetch and lanes < 24:
         least = 144  # One more chunk is projected in vain.
     elif forward and lanes == 1 and rows <= 256:
         least = 32  # The steps are so slow that a small product costs little more.
