@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -234,7 +235,8 @@ class _Positions(nnx.Module):
 
 def _activate(x: Ragged, activation: str) -> Ragged:
     """On the whole buffer, this joins the loop that makes `x`. Spare rows stay zero."""
-    return x.with_flat_values(ACTIVATIONS[activation](x.values))
+    # The gradient then keeps only the input, and not each term of the activation's slope.
+    return x.with_flat_values(jax.checkpoint(ACTIVATIONS[activation])(x.values))
 
 
 def _check(waveforms: Ragged) -> None:

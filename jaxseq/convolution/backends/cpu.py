@@ -14,7 +14,7 @@ from jaxseq.convolution.backends import depthwise
 from jaxseq.convolution.backends.reference import Convolution, ReferenceConvolution
 from jaxseq.core.autodiff import floats, pull_back
 from jaxseq.core.backends import Kernel
-from jaxseq.core.loops import count_blocks, known, power_of_two, repeat, vary_like
+from jaxseq.core.loops import after, count_blocks, known, power_of_two, repeat, vary_like
 from jaxseq.core.numerics import product
 from jaxseq.ragged.segments import add_rows, arange, put_rows, take_rows
 
@@ -84,7 +84,7 @@ class _Chunks(NamedTuple):
 
 
 def _forward(inputs: Convolution) -> Array:
-    chunks, zeros = _Chunks.of(inputs), inputs.zeros()
+    chunks, zeros = _Chunks.of(inputs), after(inputs.x, inputs.zeros())
     x, matrices = chunks.split(inputs.x), chunks.matrices()
 
     def run(index: Array, y: Array) -> Array:
@@ -113,7 +113,7 @@ def _backward(inputs: Convolution, d_y: Array) -> tuple[Array, Array]:
         return add_rows(sums[0], sources, d_windows), d_matrix
 
     zeros = jnp.zeros(x.shape, inputs.dtype), jnp.zeros(transposed.shape, inputs.dtype)
-    d_x, d_matrices = repeat(chunks.trips, run, vary_like(zeros, inputs))
+    d_x, d_matrices = repeat(chunks.trips, run, vary_like(after(d_y, zeros), inputs))
     return d_x.reshape(inputs.x.shape), d_matrices.transpose(2, 0, 1).reshape(inputs.kernel.shape)
 
 
