@@ -26,6 +26,7 @@ def describe_machine() -> dict[str, Any]:
         listing = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
         model = re.search(r"model name\s*: (.*)", listing)
         name = f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
+        name += " (AVX-512)" * ("avx512f" in listing)  # Virtual machines often give no model.
     for size in (512, 1024, 2048) if device.platform == "cpu" else (8192,):
         x = jax.numpy.asarray(np.random.default_rng(0).random((size, size), "f"))
         product = jax.jit(jax.numpy.dot)

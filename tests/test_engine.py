@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jaxseq
 from jaxseq import LSTMState, Ragged
+from jaxseq.recurrent.backends import cpu
 from tests.helpers import assert_close, normal, ragged, randomised, score
 
 LSTM = randomised(jaxseq.init_lstm, 3, 4, bidirectional=True)
@@ -61,15 +62,19 @@ def test_static_loops_hold_every_token_of_a_bounded_batch(batch, bound, data):
 
 
 @pytest.mark.parametrize(
-    ("init", "hidden", "lengths", "spare"),
+    ("init", "hidden", "lengths", "spare", "avx512"),
     [
-        (jaxseq.init_lstm, 128, [30, 0, 12], 2),
-        (jaxseq.init_lstm, 192, [40], 3),
-        (jaxseq.init_gru, 224, [9, 0, 3, 20] * 6, 70),
+        (jaxseq.init_lstm, 128, [30, 0, 12], 2, False),
+        (jaxseq.init_lstm, 192, [40], 3, False),
+        (jaxseq.init_gru, 224, [9, 0, 3, 20] * 6, 70, False),
+        (jaxseq.init_gru, 216, [9, 0, 3, 20] * 4, 70, True),
     ],
-    ids=["spare columns", "one lane", "on the left"],
+    ids=["spare columns", "one lane", "on the left", "five lanes"],
 )
-def test_the_form_of_a_wide_kernel_changes_no_result(init, hidden, lengths, spare):
+def test_the_form_of_a_wide_kernel_changes_no_result(
+    init, hidden, lengths, spare, avx512, monkeypatch
+):
+    monkeypatch.setattr(cpu, "_HAS_AVX512", avx512)
     params, x = randomised(init, 3, hidden, scale=0.05), ragged(0, lengths, 3, spare=spare)
 
     def loss(params, implementation):
@@ -80,7 +85,8 @@ def test_the_form_of_a_wide_kernel_changes_no_result(init, hidden, lengths, spar
     assert_close(run(params, "narrow"), run(params, "reference"), 1e-4)
 
 
-def test_a_kernel_on_the_left_keeps_second_derivatives_under_vmap():
+def test_a_kernel_on_the_left_keeps_second_derivatives_under_vmap(monkeypatch):
+    monkeypatch.setattr(cpu, "_HAS_AVX512", False)
     params = randomised(jaxseq.init_gru, 3, 224, scale=0.05)
     batches = ragged(0, [30, 0, 3, 20], 3, spare=2), ragged(1, [1, 7, 40, 5], 3, spare=2)
     x = jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import eval_shape, lax
 from jaxtyping import Array
 
@@ -16,6 +17,9 @@ from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
 from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
 from jaxseq.recurrent.inputs import Recurrence, Rows, State, StepKernel
+
+_HAS_AVX512 = "X86_V4" in np.show_config("dicts")["SIMD Extensions"].get("found", ())
+"""With it, XLA multiplies five rows at a time, and a kernel is fastest as it lies."""
 
 
 class CpuRecurrence(SweepKernel):
@@ -45,7 +49,7 @@ def _plan(layer: Recurrence, lane_each: bool, forward: bool) -> Plan:
     # Half of the last chunk is idle on average, so a small buffer gets small chunks. Those of the
     # backward pass are larger, since each adds to the gradients of all the weights.
     prefetch, least = rows >= 1024, 256
-    if lanes == 4 and wide and all(known(kernel.size, 0) <= 2**20 for kernel in kernels):
+    if lanes in (4, 5) and wide and all(known(kernel.size, 0) <= 2**20 for kernel in kernels):
         least = 96  # As fast as larger chunks, and `vmap` multiplies their idle rows.
     elif forward and prefetch and lanes < 24:
         least = 144  # One more chunk is projected in vain.
@@ -62,13 +66,15 @@ def _count_lanes(batch: int, wide: bool) -> int:
     No lane can be shorter than the longest sequence, which is typically a few times the mean, so
     more lanes would stand idle.
     """
+    if _HAS_AVX512:
+        return min(batch, 4) if batch < 13 else min((batch + 12) // 25 * 5, 95)
     if batch < (24 if wide else 16):
         return min(batch, 4)
     return min((batch + 16) // 32 * 8 if wide else (batch + 18) // 30 * 6, 96)
 
 
 def _is_wide(kernel: Array) -> bool:
-    """Whether it multiplies a few lanes faster as the left operand, which is read row by row."""
+    """Whether it fills a core's cache, so that a step's time goes into reading it."""
     return kernel.dtype == jnp.float32 and known(kernel.size, 0) >= 2**17
 
 
@@ -103,6 +109,8 @@ class _CpuPlan(Plan):
         return self._for_forward(kernel) if self.forward else self._for_backward(kernel)
 
     def _for_forward(self, kernel: Array) -> StepKernel:
+        if _HAS_AVX512:
+            return StepKernel(kernel)
         # The barrier makes XLA transpose the kernel in memory, which pays off over enough tokens.
         if self._faster_on_left(kernel) and self.rows >= max(256, kernel.shape[0]):
             return StepKernel(lax.optimization_barrier(kernel.T), transposed=True, on_left=True)
@@ -122,8 +130,8 @@ class _CpuPlan(Plan):
         return StepKernel(lax.optimization_barrier(kernel.T), transposed=True)
 
     def _faster_on_left(self, kernel: Array) -> bool:
-        """The lanes then lie along a vector register, which they must fill evenly."""
-        return _is_wide(kernel) and (self.lanes == 2 or self.lanes % 4 == 0)
+        """It is then read row by row, and the lanes must fill a vector register evenly."""
+        return not _HAS_AVX512 and _is_wide(kernel) and (self.lanes == 2 or self.lanes % 4 == 0)
 
     def postpone[T](self, earlier: Rows, buffers: T) -> T:
         return after(earlier, buffers)
