@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxseq.core.loops import after, count_blocks, known, most_of_any_example, repeat, vary_like
 from jaxseq.core.numerics import index_tree, zeros_like
-from jaxseq.ragged.segments import Segments, arange, peek_rows
+from jaxseq.ragged.segments import Segments, arange, peek_rows, select_rows
 from jaxseq.recurrent.backends.linear import Accumulation, LinearKernel
 from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
@@ -154,10 +154,12 @@ class CpuLinearScan(LinearKernel):
             h, out = carry
             row, sequence = read(rows, index), read(entered, index)
             carried = read(job.a, row + job.shift) * h
-            h = read(job.b, row) + jnp.where(sequence >= 0, read(job.start, sequence), carried)
+            h = read(out, row) + jnp.where(sequence >= 0, read(job.start, sequence), carried)
             kept = jnp.where(index < total, h, 0)
             return h, lax.dynamic_update_index_in_dim(
                 out, kept, row, 0, allow_negative_indices=False
             )
 
-        return repeat(total, step, zeros_like((job.start[0], job.b)), job.reverse)[1]
+        # The results overwrite `b`, so that XLA need not clear another buffer for them.
+        carry = zeros_like(job.start[0]), select_rows(segments.live, job.b)
+        return repeat(total, step, carry, job.reverse)[1]
