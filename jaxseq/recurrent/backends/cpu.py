@@ -18,7 +18,7 @@ from jaxseq.recurrent.backends.schedule import Plan, Schedule, Step
 from jaxseq.recurrent.backends.sweep import Sweep, SweepKernel, sweep_backward
 from jaxseq.recurrent.inputs import Recurrence, Rows, State, StepKernel
 
-_HAS_AVX512 = "X86_V4" in np.show_config("dicts")["SIMD Extensions"].get("found", ())
+_HAS_AVX512 = "X86_V4" in np.show_config("dicts").get("SIMD Extensions", {}).get("found", ())
 """With it, XLA multiplies five rows at a time, and a kernel is fastest as it lies."""
 
 
