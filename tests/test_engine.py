@@ -85,6 +85,7 @@ def test_the_form_of_a_wide_kernel_changes_no_result(
     assert_close(run(params, "narrow"), run(params, "reference"), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_on_the_left_keeps_second_derivatives_under_vmap(monkeypatch):
     monkeypatch.setattr(cpu, "_HAS_AVX512", False)
     params = randomised(jaxseq.init_gru, 3, 224, scale=0.05)

@@ -168,3 +168,17 @@ def test_packed_rows_and_attention_masks():
         jaxseq.from_packed_rows(PADDED, ids[:, ::-1], 3)
     with pytest.raises(TypeError, match="must be integer"):
         jaxseq.from_attention_mask(PADDED, mask * 1.0)
+
+
+@pytest.mark.parametrize("batch", [5, 300])
+def test_rows_know_their_sequence_in_small_and_large_batches(batch):
+    lengths = np.random.default_rng(0).integers(0, 4, (2, batch), np.int32)
+
+    def index(lengths):
+        x = Ragged(jnp.zeros(3 * batch), lengths, capacity=3 * batch)
+        return x.segment_ids, x.positions
+
+    for n, ids, positions in zip(lengths, *jax.jit(jax.vmap(index))(lengths), strict=True):
+        spare = 3 * batch - n.sum()
+        assert ids.tolist() == np.repeat(np.arange(batch + 1), [*n, spare]).tolist()
+        assert positions.tolist() == [i for length in n for i in range(length)] + [0] * spare

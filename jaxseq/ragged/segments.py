@@ -145,7 +145,8 @@ def prefix_sums(counts: Int[Array, " size"] | Bool[Array, " size"]) -> Int[Array
         return jax.lax.scan(lambda total, count: (total + count,) * 2, zero, counts)[1]
 
     counts, at_once = counts.astype(jnp.int32), partial(jnp.cumsum, dtype=jnp.int32)
-    if exporter.value is not None:
+    # For a few counts, the loop saves less than it costs to compile.
+    if exporter.value is not None or known(counts.shape[0], 64) < 64:
         return at_once(counts)
     return jax.lax.platform_dependent(counts, cpu=in_turn, default=at_once)
 
